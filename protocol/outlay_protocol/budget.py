@@ -1,0 +1,107 @@
+"""What a run may use, as people state it and as the ledger counts it."""
+
+import math
+import operator
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Literal
+
+import msgspec
+
+from outlay_protocol.errors import UsageError
+
+NANO = 10**9
+LARGEST_USD = 1_000_000
+LARGEST_COUNT = 10**15
+
+Part = Literal["usd", "tokens", "steps", "tool_calls"]
+PARTS: tuple[Part, ...] = ("usd", "tokens", "steps", "tool_calls")
+
+
+def nano_dollars(usd: float) -> int:
+    # Through the decimal form, since 0.29 * 10**9 is not 290,000,000 in binary.
+    return int(Decimal(str(usd)) * NANO)
+
+
+class Amount(msgspec.Struct, frozen=True, gc=False):
+    """The four parts of a budget that can be handed on and taken back."""
+
+    nano_usd: int = 0
+    tokens: int = 0
+    steps: int = 0
+    tool_calls: int = 0
+
+    @property
+    def usd(self) -> float:
+        return self.nano_usd / NANO
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return self.combine(operator.add, other)
+
+    def __sub__(self, other: "Amount") -> "Amount":
+        return self.combine(operator.sub, other)
+
+    def __bool__(self) -> bool:
+        return any(self.parts())
+
+    def parts(self) -> tuple[int, int, int, int]:
+        return self.nano_usd, self.tokens, self.steps, self.tool_calls
+
+    def combine(self, how: Callable[[int, int], int], other: "Amount") -> "Amount":
+        return Amount(*map(how, self.parts(), other.parts()))
+
+    def beyond(self, other: "Amount") -> "Amount":
+        """How far each part passes `other`'s, or zero."""
+        return (self - other).combine(max, NOTHING)
+
+    def scaled(self, fraction: float) -> "Amount":
+        return Amount(*(int(part * fraction) for part in self.parts()))
+
+    def lacks(self, need: "Amount") -> Part | None:
+        """The first part in which this doesn't cover `need`."""
+        for name, have, wanted in zip(PARTS, self.parts(), need.parts(), strict=True):
+            if wanted > max(have, 0):
+                return name
+        return None
+
+
+NOTHING = Amount()
+
+
+class Budget(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The limits of one run. Those left unstated follow `usd`."""
+
+    usd: float = 1.0
+    tokens: int | None = None
+    """All input, cached or not, plus output."""
+    steps: int | None = None
+    """Model calls."""
+    tool_calls: int | None = None
+    deadline: float | None = None
+    """Seconds of running time."""
+
+    def __post_init__(self) -> None:
+        _require_positive("usd", self.usd, (int, float), LARGEST_USD)
+        if self.deadline is not None:
+            _require_positive("deadline", self.deadline, (int, float), LARGEST_COUNT)
+        for name in PARTS[1:]:
+            if (count := getattr(self, name)) is not None:
+                _require_positive(name, count, (int,), LARGEST_COUNT)
+
+    @property
+    def amount(self) -> Amount:
+        steps = self.steps or max(50, round(100 * self.usd))
+        # A dollar buys this many tokens at Claude's cheapest rate, so money runs out first.
+        tokens = self.tokens or max(1_000_000, round(100_000_000 * self.usd))
+        return Amount(nano_dollars(self.usd), tokens, steps, self.tool_calls or 3 * steps)
+
+    @property
+    def seconds(self) -> float:
+        return self.deadline or 60 * max(15, 30 * self.usd)
+
+
+def _require_positive(name: str, value: object, kinds: tuple[type, ...], most: int) -> None:
+    number = value if isinstance(value, int | float) and type(value) in kinds else math.nan
+    if not 0 < number <= most:
+        kind = "number" if float in kinds else "whole number"
+        raise UsageError(f"{name} must be a positive {kind}, at most {most:,}, not {value!r}.")

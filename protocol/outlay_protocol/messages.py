@@ -1,0 +1,130 @@
+"""The messages between a supervisor and a worker.
+
+    worker                      supervisor
+    Ready          ->                          once, when its tools are loaded
+                   <-   Assign
+    Think          ->                          the supervisor calls the model
+                   <-   Act(calls)
+    Begin(intents) ->                          for each batch of calls, once they are validated
+                   <-   Proceed(call_ids)      those that may run, now on record as started
+    Finished       ->                          for each of those
+    Think          ->                          and so on
+                   <-   Dismiss                in place of Act or Proceed: await the next Assign
+
+`Halt` may come at any moment, and asks the worker to drop what it is doing and exit.
+Arguments and results travel as JSON text, because msgpack can't carry every JSON number.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+VERSION = 1
+
+Effect = Literal["read", "write", "irreversible"]
+
+
+class ToolSource(msgspec.Struct, frozen=True):
+    """Where a process on the same machine can import a tool from."""
+
+    module: str
+    attribute: str
+    file: str | None = None
+
+
+class ToolSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """All that a supervisor needs to know to offer a tool and to police its calls."""
+
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    effect: Effect
+    timeout: float
+    max_polls: int = 0
+    """How often the same call may be repeated to wait for something."""
+    host: bool = False
+    source: ToolSource | None = None
+
+
+class FileChange(msgspec.Struct, frozen=True):
+    """A file's bytes on both sides of a call. None means that it doesn't exist."""
+
+    path: str
+    """Relative to the workspace, with links resolved."""
+    before: bytes | None
+    after: bytes | None
+
+
+class Call(msgspec.Struct, frozen=True):
+    id: str
+    tool: str
+    arguments: str
+    parallel: bool = False
+    """It may run alongside its neighbours that say the same."""
+    host: bool = False
+    """The supervisor validates it and runs it."""
+
+
+class Intent(msgspec.Struct, frozen=True):
+    """A validated call, described so that the supervisor can judge it."""
+
+    call_id: str
+    fingerprint: str = ""
+    """Equal for calls that mean the same."""
+    subject: str = ""
+    """What allow and deny rules are matched against."""
+    change: FileChange | None = None
+    reads_on: bool = False
+    """It only fetches more of an earlier result, so it changes nothing."""
+    refusal: str | None = None
+    """The result, if the call must not run."""
+
+
+class Message(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
+    pass
+
+
+class Ready(Message, frozen=True):
+    error: str | None = None
+
+
+class Think(Message, frozen=True):
+    pass
+
+
+class Begin(Message, frozen=True):
+    intents: list[Intent]
+
+
+class Finished(Message, frozen=True):
+    call_id: str
+    result: str
+    seen: dict[str, str] = {}
+    """The versions of the files that the call read or wrote."""
+
+
+class Assign(Message, frozen=True):
+    workspace: str
+    deadline: float
+    """Unix time."""
+    seen: dict[str, str] = {}
+
+
+class Act(Message, frozen=True):
+    calls: list[Call]
+
+
+class Proceed(Message, frozen=True):
+    call_ids: list[str]
+
+
+class Dismiss(Message, frozen=True):
+    pass
+
+
+class Halt(Message, frozen=True):
+    pass
+
+
+FromWorker = Ready | Think | Begin | Finished
+ToWorker = Assign | Act | Proceed | Dismiss | Halt

@@ -1,0 +1,74 @@
+"""How a run ended."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from outlay_protocol.budget import Amount
+
+Status = Literal["completed", "partial", "waiting", "cancelled", "failed"]
+StopReason = Literal[
+    "done",
+    "usd",
+    "tokens",
+    "steps",
+    "tool_calls",
+    "deadline",
+    "tenant",
+    "stuck",
+    "unverified",
+    "refusal",
+    "error",
+    "approval",
+    "cancelled",
+]
+
+
+class Quantity(msgspec.Struct, frozen=True):
+    usd: float = 0.0
+    tokens: int = 0
+    steps: int = 0
+    tool_calls: int = 0
+
+    @classmethod
+    def of(cls, amount: Amount) -> "Quantity":
+        return cls(amount.usd, amount.tokens, amount.steps, amount.tool_calls)
+
+
+class Spent(Quantity, frozen=True):
+    unconfirmed_usd: float = 0.0
+    """The part of `usd` that is a worst case, for calls whose real cost was never reported."""
+    seconds: float = 0.0
+
+
+class SubtaskResult(msgspec.Struct, frozen=True, kw_only=True):
+    """`allocated` + `borrowed` = `spent` + `reclaimed`."""
+
+    id: str
+    goal: str
+    status: Status
+    stop_reason: StopReason
+    answer: str
+    allocated: Quantity
+    borrowed: Quantity
+    spent: Spent
+    reclaimed: Quantity
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True):
+    run_id: str
+    trace_id: str
+    status: Status
+    stop_reason: StopReason
+    answer: str
+    """The whole answer, or what was found and what is left to do. Never empty."""
+    verified: bool | None = None
+    """None when no check could run."""
+    spent: Spent
+    subtasks: list[SubtaskResult] = []
+    output: Any = None
+    """The answer as the type that the run was asked for."""
+    error: str | None = None
+    changed_files: list[str] = []
+    unfinished: list[str] = []
+    resume_command: str | None = None
