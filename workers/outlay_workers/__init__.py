@@ -1,0 +1,1 @@
+"""The worker loop, the tool contract, and the built-in tools."""

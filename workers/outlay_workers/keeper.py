@@ -1,0 +1,91 @@
+"""Runs a command, and sees that nothing it starts outlives it or whoever asked for it.
+
+A process that holds the GIL can't notice that its supervisor died, so this small parent does.
+On Linux it adopts every orphan below it. Elsewhere it finds orphans by a mark in their environment.
+It runs as a script, without site-packages, to start fast and stay small.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+
+_MARK = "OUTLAY_KEEPER"
+_PR_SET_CHILD_SUBREAPER = 36
+_PARENT_CHECK_SECONDS = 0.2
+
+
+def kept(*command: str) -> list[str]:
+    """A command line that runs `command` under a keeper. SIGTERM to the keeper kills it all.
+
+    The keeper exits with the command's status, or 128 plus the signal that ended it.
+    """
+    from importlib.util import find_spec
+
+    psutil = find_spec("psutil")
+    assert psutil and psutil.origin
+    packages = os.path.dirname(os.path.dirname(psutil.origin))  # noqa: PTH120
+    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), packages, *command]
+
+
+def _keep(parent: int, packages: str, command: list[str]) -> int:
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signals, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    mark = os.urandom(8).hex()
+    try:
+        child = os.posix_spawnp(
+            command[0], command, os.environ | {_MARK: mark}, setsigdef=[signal.SIGPIPE]
+        )
+    except OSError as error:
+        print(f"{command[0]}: {error.strerror}", file=sys.stderr)
+        return 127
+    try:
+        return _wait(child, parent, signals)
+    finally:
+        sys.path.append(packages)
+        _kill_everything(mark)
+
+
+def _wait(child: int, parent: int, signals: int) -> int:
+    while os.getppid() == parent:
+        if not select.select([signals], [], [], _PARENT_CHECK_SECONDS)[0]:
+            continue
+        if set(os.read(signals, 256)) != {signal.SIGCHLD}:
+            break
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == child:
+                code = os.waitstatus_to_exitcode(ended[1])
+                return code if code >= 0 else 128 - code
+    return 128 + signal.SIGKILL
+
+
+def _kill_everything(mark: str) -> None:
+    import psutil
+
+    def kill(processes: list[psutil.Process]) -> None:
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    # Again until none is left, since one may fork between the listing and the kill.
+    while descendants := psutil.Process().children(recursive=True):
+        kill(descendants)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(-1, 0)
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+    if sys.platform != "linux":
+        everyone = psutil.process_iter(["environ"])
+        kill([p for p in everyone if (p.info["environ"] or {}).get(_MARK) == mark])
+
+
+if __name__ == "__main__":
+    sys.exit(_keep(int(sys.argv[1]), sys.argv[2], sys.argv[3:]))

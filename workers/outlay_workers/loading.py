@@ -1,0 +1,94 @@
+"""Finds tools in files and modules, and tells another process where to find them again."""
+
+import ast
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from outlay_protocol.errors import UsageError
+from outlay_protocol.messages import ToolSource
+from outlay_protocol.text import one_line
+from outlay_workers.tools import AnyTool, Tool
+
+_FROM_FILE = "_outlay_tools_"
+
+
+def load_tools(file_or_module: str) -> list[AnyTool]:
+    """Every tool in a Python file or an importable module."""
+    is_file = file_or_module.endswith(".py") or "/" in file_or_module
+    module = _import(None, file_or_module) if is_file else _import(file_or_module, None)
+    tools = [value for value in vars(module).values() if isinstance(value, Tool)]
+    if not tools:
+        raise UsageError(f"{file_or_module} has no tools: mark its functions with @tool.")
+    return list(dict.fromkeys(tools))
+
+
+def load_source(source: ToolSource) -> AnyTool:
+    by_path = source.module == "__main__" or source.module.startswith(_FROM_FILE)
+    module = _import(None if by_path else source.module, source.file)
+    found = getattr(module, source.attribute, None)
+    if not isinstance(found, Tool):
+        raise UsageError(f"{source.file or source.module} has no tool `{source.attribute}`.")
+    return found
+
+
+def source_of(tool: AnyTool) -> ToolSource | None:
+    """None if a new process couldn't import it."""
+    # Its own module first; `tool(function)` may also have been assigned in another.
+    home = sys.modules.get(getattr(tool.function, "__module__", ""))
+    for module in (home, *list(sys.modules.values())):
+        for attribute, value in list(getattr(module, "__dict__", {}).items()):
+            if module and value is tool and _importable(module):
+                return ToolSource(module.__name__, attribute, module.__file__)
+    return None
+
+
+def _importable(module: ModuleType) -> bool:
+    file = getattr(module, "__file__", None)
+    if not file or not Path(file).is_file():
+        return False
+    if module.__name__ != "__main__":
+        return True
+    # Importing a script with no such guard would run the whole program again.
+    statements = ast.parse(Path(file).read_bytes()).body
+    return any(isinstance(s, ast.If) and "__main__" in ast.unparse(s.test) for s in statements)
+
+
+def _import(name: str | None, file: str | None) -> ModuleType:
+    try:
+        if name is None:
+            return _import_file(Path(file or "").expanduser().resolve())
+        if file and name not in sys.modules:
+            depth = name.count(".") + file.endswith("__init__.py")
+            _search(Path(file).parents[depth])
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        cause = one_line(f"{type(error).__name__}: {error}", 300).rstrip(".")
+        raise UsageError(
+            f"Can't import tools from {file or name} ({cause}): fix that, or name another file."
+        ) from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Named by its path, so that a file called json.py doesn't replace the real one.
+    name = _FROM_FILE + hashlib.blake2b(bytes(path), digest_size=6).hexdigest()
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        if not (spec and spec.loader):
+            raise ImportError("not a .py file")
+        _search(path.parent)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

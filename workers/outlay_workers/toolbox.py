@@ -1,0 +1,117 @@
+"""Validates and runs the calls of one assignment."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import math
+from collections import ChainMap
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+from outlay_protocol.envelope import Envelope
+from outlay_protocol.messages import Call, Finished, Intent
+from outlay_workers import replies
+from outlay_workers.contract import InvalidArguments, NotFound, Preview, ToolContext
+from outlay_workers.tools import AnyTool
+
+_CUT_RESULTS_KEPT = 4
+
+
+class _Prepared(NamedTuple):
+    tool: AnyTool
+    arguments: dict[str, Any]
+    summary: str
+    fingerprint: str
+    start: int
+
+
+class Toolbox:
+    def __init__(self, tools: Mapping[str, AnyTool], context: ToolContext) -> None:
+        self._tools, self._context = tools, context
+        self._prepared: dict[str, _Prepared] = {}
+        self._cut: dict[str, Envelope] = {}
+        # The shared limiter would let a few dozen blocked tools hold up every other thread.
+        self._threads = anyio.CapacityLimiter(math.inf)
+
+    def prepare(self, call: Call) -> Intent:
+        """Validate a call and describe it, with no effect on anything."""
+        summary = call.tool
+        try:
+            given = msgspec.json.decode(call.arguments, type=dict[str, Any])
+            summary = replies.summarise(call.tool, given)
+            return self._prepare(call, given)
+        except Exception as error:
+            return Intent(call.id, refusal=replies.raised(summary, error).encode())
+
+    async def run(self, call_id: str) -> Finished:
+        """Run a prepared call. Its result comes whole or not at all."""
+        call = self._prepared.pop(call_id)
+        seen: dict[str, str] = {}
+        whole = self._cut.get(call.fingerprint) if call.start else None
+        if whole is None:
+            try:
+                whole = replies.returned(call.summary, await self._invoke(call, seen))
+            except (Exception, SystemExit) as error:
+                whole = replies.raised(call.summary, error)
+        self._context.seen.update(seen)
+        if call.start or len(whole.data) > replies.LARGEST_DATA:
+            self._cut[call.fingerprint] = whole
+            if len(self._cut) > _CUT_RESULTS_KEPT:
+                del self._cut[next(iter(self._cut))]
+            whole = replies.page(whole, call.start)
+        return Finished(call_id, whole.encode(), seen)
+
+    def _prepare(self, call: Call, given: dict[str, Any]) -> Intent:
+        if (tool := self._tools.get(call.tool)) is None:
+            raise NotFound(f"This worker was not started with the tool `{call.tool}`.")
+        own = replies.READ_ON in tool.spec.input_schema.get("properties", ())
+        start = 0 if own else given.pop(replies.READ_ON, 0)
+        if type(start) is not int or start < 0:
+            raise InvalidArguments(**{replies.READ_ON: "must be the number given in the hint"})
+        arguments = tool.parameters.parse(given)
+        named = SimpleNamespace(**arguments)
+        if tool.validate:
+            tool.validate(named)
+        fingerprint = _fingerprint(
+            tool.name, tool.normalise(named) if tool.normalise else arguments
+        )
+        if start and tool.spec.effect != "read" and fingerprint not in self._cut:
+            raise NotFound("The rest of that result is no longer kept.")
+        if tool.preview:
+            preview = tool.preview(self._context, named)
+        else:
+            preview = Preview(_first_argument(tool, arguments))
+        summary = replies.summarise(tool.name, arguments)
+        self._prepared[call.id] = _Prepared(tool, arguments, summary, fingerprint, start)
+        if start:
+            return Intent(call.id, f"{fingerprint}+{start}", preview.subject, reads_on=True)
+        return Intent(call.id, fingerprint, preview.subject, preview.change)
+
+    async def _invoke(self, call: _Prepared, seen: dict[str, str]) -> Any:
+        function = functools.partial(call.tool.function, **call.arguments)
+        if call.tool.parameters.takes_context:
+            # Writes land in `seen`, so that only what this call saw is reported.
+            layered = cast(dict[str, str], ChainMap(seen, self._context.seen))
+            function = functools.partial(function, dataclasses.replace(self._context, seen=layered))
+        if inspect.iscoroutinefunction(function):
+            return await function()
+        value = await anyio.to_thread.run_sync(
+            function, abandon_on_cancel=True, limiter=self._threads
+        )
+        return await value if inspect.isawaitable(value) else value
+
+
+def _fingerprint(tool: str, meaning: object) -> str:
+    canonical = msgspec.json.encode([tool, meaning], enc_hook=repr, order="sorted")
+    return hashlib.blake2b(canonical, digest_size=12).hexdigest()
+
+
+def _first_argument(tool: AnyTool, arguments: dict[str, Any]) -> str:
+    value = arguments.get(next(iter(tool.spec.input_schema.get("properties", ())), ""), "")
+    return value if isinstance(value, str) else replies.to_json(value).decode()

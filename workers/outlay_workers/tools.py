@@ -1,0 +1,101 @@
+"""The `@tool` decorator."""
+
+import inspect
+import math
+import re
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from outlay_protocol.errors import UsageError
+from outlay_protocol.messages import Effect, ToolSpec
+from outlay_workers.contract import Preview, ToolContext
+from outlay_workers.parameters import Parameters, Signature
+
+DEFAULT_TIMEOUT = 60.0
+DEFAULT_POLLS = 20
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, eq=False)
+class Tool(Generic[P, R]):
+    """A function that a model may call. Calling it directly calls the function."""
+
+    function: Callable[P, R]
+    spec: ToolSpec
+    parameters: Parameters
+    validate: Callable[[Any], object] | None = None
+    normalise: Callable[[Any], object] | None = None
+    preview: Callable[[ToolContext, Any], Preview] | None = None
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+AnyTool = Tool[..., Any]
+
+
+class ToolOptions(TypedDict, total=False):
+    """The hooks get the validated arguments as the attributes of one object."""
+
+    name: str
+    effect: Effect
+    """`read`, `write` (can be undone; the default) or `irreversible`."""
+    timeout: float
+    poll: bool | int
+    """The same call may be repeated, with backoff: 20 times, or as many as this says."""
+    host: bool
+    """Run it in the embedding application, where it can't be killed if it blocks."""
+    validate: Callable[[Any], object]
+    """Checks rules that span fields, and raises `InvalidArguments`."""
+    normalise: Callable[[Any], object]
+    """Returns a value that is equal for calls that mean the same."""
+    preview: Callable[[ToolContext, Any], Preview]
+    """Says what the call would do, for approvals, rules and undo."""
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a typed function, sync or async, into a tool. The model reads its docstring."""
+    if function is None:
+        return lambda function: tool(function, **options)
+    name = options.get("name") or function.__name__
+    try:
+        _check(name, options)
+        signature = Signature(function)
+    except (UsageError, TypeError, NameError) as error:
+        raise UsageError(f"`{name}` can't be a tool: {error}.") from error
+    poll = options.get("poll", False)
+    spec = ToolSpec(
+        name=name,
+        description=inspect.getdoc(function) or name,
+        input_schema=signature.schema,
+        effect=options.get("effect", "write"),
+        timeout=options.get("timeout", DEFAULT_TIMEOUT),
+        max_polls=DEFAULT_POLLS if poll is True else int(poll),
+        host=options.get("host", False),
+    )
+    hooks = options.get("validate"), options.get("normalise"), options.get("preview")
+    return Tool(function, spec, signature, *hooks)
+
+
+def _check(name: str, options: ToolOptions) -> None:
+    if unknown := options.keys() - ToolOptions.__annotations__.keys():
+        raise UsageError(f"there is no option `{min(unknown)}`")
+    if not _NAME.fullmatch(name):
+        raise UsageError("a name has 1 to 64 ASCII letters, digits, `_` or `-`; pass name=")
+    if options.get("effect", "write") not in typing.get_args(Effect):
+        raise UsageError("effect must be read, write or irreversible")
+    if not 0 < options.get("timeout", DEFAULT_TIMEOUT) < math.inf:
+        raise UsageError("timeout must be a positive number of seconds")
