@@ -17,6 +17,8 @@ class ToolContext:
     """The Unix time at which the worker must stop."""
     seen: dict[str, str] = field(default_factory=dict)
     """The version of each file that this worker has read. It outlives the process."""
+    preview: "Preview | None" = None
+    """What this call was announced to do, and perhaps approved for."""
 
 
 @dataclass(frozen=True)

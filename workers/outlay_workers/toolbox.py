@@ -29,6 +29,7 @@ class _Prepared(NamedTuple):
     summary: str
     fingerprint: str
     start: int
+    preview: Preview
 
 
 class Toolbox:
@@ -88,7 +89,7 @@ class Toolbox:
         else:
             preview = Preview(_first_argument(tool, arguments))
         summary = replies.summarise(tool.name, arguments)
-        self._prepared[call.id] = _Prepared(tool, arguments, summary, fingerprint, start)
+        self._prepared[call.id] = _Prepared(tool, arguments, summary, fingerprint, start, preview)
         if start:
             return Intent(call.id, f"{fingerprint}+{start}", preview.subject, reads_on=True)
         return Intent(call.id, fingerprint, preview.subject, preview.change)
@@ -98,7 +99,8 @@ class Toolbox:
         if call.tool.parameters.takes_context:
             # Writes land in `seen`, so that only what this call saw is reported.
             layered = cast(dict[str, str], ChainMap(seen, self._context.seen))
-            function = functools.partial(function, dataclasses.replace(self._context, seen=layered))
+            context = dataclasses.replace(self._context, seen=layered, preview=call.preview)
+            function = functools.partial(function, context)
         if inspect.iscoroutinefunction(function):
             return await function()
         value = await anyio.to_thread.run_sync(

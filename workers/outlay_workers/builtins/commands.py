@@ -1,0 +1,45 @@
+"""The shell tool."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from outlay_protocol.envelope import OUTCOME_UNKNOWN
+from outlay_workers.contract import InvalidArguments, ToolContext, ToolError, ToolResult
+from outlay_workers.sandbox import run_command
+from outlay_workers.tools import tool
+
+DEFAULT_SECONDS = 120
+MOST_SECONDS = 600
+_LONGEST_COMMAND = 100_000
+
+
+class _Interrupted(ToolError):
+    error_type = OUTCOME_UNKNOWN
+    hint = "It may have done part of its work. Check, then run less at once or raise `timeout`."
+
+
+def _check(call: Any) -> None:
+    if not call.command.strip() or "\0" in call.command:
+        raise InvalidArguments(command="must be a command, with no NUL character")
+    if len(call.command.encode()) > _LONGEST_COMMAND:
+        raise InvalidArguments(command=f"must be at most {_LONGEST_COMMAND:,} bytes")
+
+
+# The tool's own limit comes first, so that a slow command doesn't cost a worker.
+@tool(effect="irreversible", timeout=MOST_SECONDS + 60, validate=_check)
+async def shell(
+    context: ToolContext,
+    command: str,
+    timeout: Annotated[float, Meta(gt=0, le=MOST_SECONDS)] = DEFAULT_SECONDS,
+) -> ToolResult:
+    """Run a command in a new shell in the workspace. Expect no network. Timeout is in seconds."""
+    result = await run_command(command, context.workspace, timeout=timeout)
+    if result.timed_out:
+        message = f"The command was killed after {timeout:g} seconds."
+        raise _Interrupted(message, data={"output": result.output})
+    hint = f"It exited with status {result.exit_code}."
+    if not result.is_complete:
+        hint += " The middle of the output is left out: filter it, or send it to a file."
+    data = {"exit_code": result.exit_code, "output": result.output}
+    return ToolResult(data, is_complete=result.is_complete, next_action_hint=hint)

@@ -1,0 +1,94 @@
+"""The tools that find files, by name and by content."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from outlay_workers.builtins.lines import require_text, shown_lines
+from outlay_workers.builtins.storage import open_file
+from outlay_workers.builtins.walking import OutOfTime, walk
+from outlay_workers.builtins.workspace import Workspace, explained, preview_path
+from outlay_workers.contract import InvalidArguments, ToolContext, ToolError, ToolResult
+from outlay_workers.replies import LARGEST_DATA, to_json
+from outlay_workers.tools import tool
+
+PAGE_BYTES = LARGEST_DATA // 2
+_EXCERPT = 200
+
+Offset = Annotated[int, Meta(ge=0)]
+
+
+@tool(effect="read", preview=preview_path)
+def list_files(
+    context: ToolContext, path: str = ".", glob: str = "", offset: Offset = 0
+) -> ToolResult:
+    """List the files under a folder, at any depth. A glob is like *.py."""
+    with explained(path):
+        workspace = Workspace(context.workspace)
+        return _page(map(workspace.name, walk(workspace, workspace.locate(path), glob)), offset)
+
+
+def _check_pattern(call: Any) -> None:
+    try:
+        re.compile(call.pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InvalidArguments(pattern=f"is not a regular expression: {error}") from error
+
+
+@tool(effect="read", preview=preview_path, validate=_check_pattern)
+def search_files(
+    context: ToolContext, pattern: str, path: str = ".", glob: str = "", offset: Offset = 0
+) -> ToolResult:
+    """Find lines in files by regular expression. Start it with (?i) to ignore case."""
+    with explained(path):
+        workspace = Workspace(context.workspace)
+        return _page(_search(workspace, workspace.locate(path), glob, re.compile(pattern)), offset)
+
+
+def _search(
+    workspace: Workspace, start: Path, glob: str, pattern: re.Pattern[str]
+) -> Iterator[str]:
+    for place in walk(workspace, start, glob):
+        name = workspace.name(place)
+        try:
+            real = workspace.locate(name) if place.is_symlink() else place
+            with open_file(workspace, real) as file:
+                require_text(name, file.peek())
+                for number, line in enumerate(shown_lines(file), 1):
+                    if found := pattern.search(line.removesuffix("\n")):
+                        yield f"{name}:{number}: {_excerpt(found)}"
+        except (ToolError, OSError):
+            if place == start:
+                raise
+
+
+def _excerpt(found: re.Match[str]) -> str:
+    line = found.string
+    start = max(0, min(found.start() - _EXCERPT // 4, len(line) - _EXCERPT))
+    end = start + _EXCERPT
+    return "…" * (start > 0) + line[start:end] + "…" * (end < len(line))
+
+
+def _page(found: Iterator[str], offset: int) -> ToolResult:
+    shown: list[str] = []
+    total, room = 0, PAGE_BYTES
+    try:
+        for total, item in enumerate(found, 1):
+            if total > offset and room > 0:
+                shown.append(item)
+                room -= len(to_json(item)) + 1
+    except OutOfTime:
+        hint = "There were too many files to go through. Narrow `path` or `glob`."
+        return ToolResult(shown, total_matches=total, is_complete=False, next_action_hint=hint)
+    if total and not shown:
+        raise InvalidArguments(offset=f"must be less than {total}, the number found")
+    if not total:
+        hint = "Nothing matches, ignored and secret files aside. Don't retry: change the request."
+        return ToolResult([], next_action_hint=hint)
+    if (end := offset + len(shown)) < total:
+        hint = f"Narrow the request, or read on with offset={end}."
+        return ToolResult(shown, total_matches=total, is_complete=False, next_action_hint=hint)
+    return ToolResult(shown, total_matches=total)

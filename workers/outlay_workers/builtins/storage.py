@@ -1,0 +1,134 @@
+"""Opens and replaces files whose paths have been resolved, even as others change them."""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import stat
+from collections.abc import Iterator
+from io import BufferedReader
+from pathlib import Path
+
+from outlay_protocol.messages import FileChange
+from outlay_workers.builtins.workspace import Workspace, explained
+from outlay_workers.contract import Forbidden, Stale, ToolError
+from outlay_workers.credentials import PRIVATE_KEY
+
+LARGEST_FILE = 4 * 2**20
+"""The most bytes in a file that is changed. Both of its versions go in the journal."""
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class Unsupported(ToolError):
+    error_type = "unsupported_file"
+
+
+def version(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=12).hexdigest()
+
+
+def check_size(name: str, size: int) -> None:
+    if size > LARGEST_FILE:
+        raise Unsupported(f"{name} passes {LARGEST_FILE >> 20} MB, the limit for changing a file.")
+
+
+def open_file(workspace: Workspace, place: Path) -> BufferedReader:
+    name = workspace.name(place)
+    with _parent(workspace.root, place) as folder:
+        # Before opening, which a FIFO would block and a device might act on.
+        mode = os.stat(place.name, dir_fd=folder, follow_symlinks=False).st_mode
+        if stat.S_ISDIR(mode):
+            raise Unsupported(f"{name} is a folder.", hint="Name a file in it.")
+        if not stat.S_ISREG(mode):
+            raise Unsupported(f"{name} is not a regular file.")
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        file = os.fdopen(os.open(place.name, flags, dir_fd=folder), "rb")
+    if PRIVATE_KEY.match(file.peek().lstrip()):
+        file.close()
+        raise Forbidden(f"{name} is a private key, so tools don't read or change it.")
+    return file
+
+
+def current_bytes(workspace: Workspace, place: Path) -> bytes | None:
+    """None if there is no such file."""
+    try:
+        with open_file(workspace, place) as file:
+            content = file.read(LARGEST_FILE + 1)
+    except FileNotFoundError:
+        return None
+    check_size(workspace.name(place), len(content))
+    return content
+
+
+def apply_change(folder: Path, change: FileChange) -> None:
+    """Make exactly this change in the workspace, or raise a `ToolError` and make none.
+
+    To undo a change, swap its sides.
+    """
+    with explained(change.path):
+        workspace = Workspace(folder)
+        place = workspace.locate(change.path, writing=True)
+        stale = Stale(f"{change.path} was changed by someone else in the meantime.")
+        if workspace.name(place) != change.path:
+            raise stale
+        if current_bytes(workspace, place) != change.before:
+            raise stale
+        with _parent(workspace.root, place, create=True) as parent:
+            # The folder is locked, since the file may not exist yet and is about to be replaced.
+            fcntl.flock(parent, fcntl.LOCK_EX)
+            if current_bytes(workspace, place) != change.before:
+                raise stale
+            if change.after is None:
+                os.unlink(place.name, dir_fd=parent)
+            elif change.after != change.before:
+                _replace(parent, place.name, change.after)
+
+
+def write_bytes(place: Path, content: bytes) -> None:
+    """Create or replace a file atomically, keeping its mode. `place` comes from `confine`."""
+    place.parent.mkdir(parents=True, exist_ok=True)
+    with _parent(place.parent, place) as parent:
+        fcntl.flock(parent, fcntl.LOCK_EX)
+        _replace(parent, place.name, content)
+
+
+@contextlib.contextmanager
+def _parent(root: Path, place: Path, *, create: bool = False) -> Iterator[int]:
+    """Steps down without following links, in case a command has put one in the way."""
+    if place == root:
+        raise Unsupported("That is the workspace's folder.", hint="Name a file in it.")
+    with contextlib.ExitStack() as opened:
+        opened.callback(os.close, folder := os.open(root, _FOLDER))
+        for name in place.relative_to(root).parts[:-1]:
+            if create:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=folder)
+            opened.callback(os.close, folder := os.open(name, _FOLDER, dir_fd=folder))
+        yield folder
+
+
+def _replace(folder: int, name: str, content: bytes) -> None:
+    try:
+        old = os.stat(name, dir_fd=folder)
+    except FileNotFoundError:
+        old = None
+    # Renaming asks only the folder's permission.
+    if old and not (old.st_mode & 0o222 and os.access(name, os.W_OK, dir_fd=folder)):
+        raise PermissionError(errno.EACCES, "the file is read-only")
+    draft = f".outlay-{os.urandom(6).hex()}.tmp"
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        with os.fdopen(os.open(draft, flags, 0o600 if old else 0o666, dir_fd=folder), "wb") as file:
+            file.write(content)
+            file.flush()
+            if old:
+                with contextlib.suppress(OSError):
+                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
+                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+            os.fsync(file.fileno())
+        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft, dir_fd=folder)

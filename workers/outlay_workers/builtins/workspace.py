@@ -1,0 +1,95 @@
+"""Which paths the file tools may touch."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from outlay_protocol.text import well_formed
+from outlay_workers.contract import (
+    Forbidden,
+    InvalidArguments,
+    NotFound,
+    Preview,
+    ToolContext,
+    ToolError,
+)
+from outlay_workers.credentials import SECRET_FOLDERS, is_secret_file, private_places
+
+_LONGEST_PATH = 4096
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.root = folder.resolve()
+        # In lower case, because on macOS any spelling opens the same file.
+        self._private = tuple(
+            f"{place}/".lower() for place in private_places() if place.is_relative_to(self.root)
+        )
+        names = (str(path) for path in self.root.iterdir())
+        self._secret_files = {_identity(name) for name in names if is_secret_file(name)} - {None}
+
+    def locate(self, path: str, *, writing: bool = False) -> Path:
+        """The absolute path, with links resolved."""
+        if "\0" in path or len(path) > _LONGEST_PATH:
+            raise InvalidArguments(path="must be a file's path")
+        named = self.root / path
+        real = Path(os.path.realpath(named))
+        if not real.is_relative_to(self.root) or path.startswith("~/"):
+            raise Forbidden(f"{path} leads outside the workspace. Paths are relative to it.")
+        if (name := self.name(real)) != well_formed(name):
+            raise Forbidden(f"{path} leads to a name that is not UTF-8.")
+        if self.is_secret(real) or (is_secret_file(str(named)) and not real.is_dir()):
+            raise Forbidden(f"{path} may hold secrets, so tools don't read or change it.")
+        if writing and ".git" in f"{name}/{path}".lower().split("/"):
+            raise Forbidden(f"{path} belongs to git, so tools don't change it.")
+        return real
+
+    def name(self, place: Path) -> str:
+        return place.relative_to(self.root).as_posix()
+
+    def is_secret(self, place: Path) -> bool:
+        parts = self.name(place).lower().split("/")
+        return (
+            f"{place}/".lower().startswith(self._private)
+            or not SECRET_FOLDERS.isdisjoint(parts)
+            # A remote's address may hold a token.
+            or (".git" in parts and parts[-1] == "config")
+            # A folder called .env is a virtualenv.
+            or (is_secret_file(str(place)) and not place.is_dir())
+            or bool(self._secret_files and _identity(str(place)) in self._secret_files)
+        )
+
+
+def confine(workspace: Path, path: str, *, writing: bool = False) -> Path:
+    """Where `path` really is. Raises `Forbidden` if tools may not go there."""
+    return Workspace(workspace).locate(path, writing=writing)
+
+
+def preview_path(context: ToolContext, call: Any) -> Preview:
+    with explained(call.path):
+        workspace = Workspace(context.workspace)
+        return Preview(workspace.name(workspace.locate(call.path)))
+
+
+@contextlib.contextmanager
+def explained(path: str) -> Iterator[None]:
+    """Turns the system's errors into ones that a model can act on."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise NotFound(f"{path} does not exist.") from error
+    except PermissionError as error:
+        raise Forbidden(f"{path}: {error.strerror}.") from error
+    except OSError as error:
+        raise ToolError(f"{path}: {error.strerror}.") from error
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    """Equal for all the names of one file. None for a folder, or for nothing."""
+    with contextlib.suppress(OSError):
+        if (file := Path(path)).is_file():
+            status = file.stat()
+            return status.st_dev, status.st_ino
+    return None

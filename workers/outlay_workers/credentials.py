@@ -1,0 +1,64 @@
+"""Where credentials are usually kept, so that tools can stay away from them."""
+
+import os
+import re
+from pathlib import Path
+
+SECRET_FOLDERS = frozenset({".ssh", ".aws", ".gnupg"})
+PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY")
+
+_SECRET_FILE = re.compile(
+    r"""(?!.*\.(example|sample|template|dist|pub)$)
+    ( \.env([._-].*)? | .*\.(env|key|p12|pfx|ppk|jks|keystore) | id_(rsa|dsa|ecdsa|ed25519)[^.]*
+    | \.(envrc|netrc|npmrc|pypirc|pgpass|git-credentials) | \.?credentials\.json | \.mcp\.json )""",
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
+_IN_HOME = (
+    *SECRET_FOLDERS,
+    *(".azure", ".docker", ".kube", ".password-store", ".local/share/keyrings"),
+    *(".config/anthropic", ".config/gcloud", ".config/gh", ".claude", ".claude.json"),
+    *(".env", ".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials"),
+    *(".cargo/credentials.toml", ".cache/huggingface/token"),
+    # People export their keys from these.
+    *(".bashrc", ".bash_profile", ".profile", ".zshrc", ".zshenv", ".zprofile"),
+    *(".bash_history", ".zsh_history"),
+)
+_SECRET_VARIABLE = re.compile(
+    r"^ANTHROPIC_|KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|WEBHOOK|AUTH(?!OR(_|$))"
+    r"|_(PASS|PWD|PAT|JWT|DSN|HEADERS)$"
+    # Git fails if these are left without their GIT_CONFIG_KEY_n.
+    r"|^GIT_CONFIG_(COUNT|VALUE_)",
+    re.IGNORECASE,
+)
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+
+
+def is_secret_file(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    if not name.lower().endswith(".pem"):
+        return bool(_SECRET_FILE.fullmatch(name))
+    # Most are public certificates, which programs need.
+    try:
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return bool(PRIVATE_KEY.search(file.read(2**20) or b""))
+    except OSError:
+        return False
+
+
+def private_places() -> set[Path]:
+    """Outlay's state and the user's credentials, with links resolved."""
+    import platformdirs
+
+    places = [f"~/{name}" for name in _IN_HOME]
+    places.append(os.environ.get("OUTLAY_HOME") or platformdirs.user_data_dir("outlay"))
+    if configured := os.environ.get("ANTHROPIC_CONFIG_DIR"):
+        places.append(configured)
+    return {Path(os.path.realpath(os.path.expanduser(place))) for place in places}  # noqa: PTH111
+
+
+def environment_without_credentials() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not (_SECRET_VARIABLE.search(name) or _URL_WITH_PASSWORD.search(value))
+    }
