@@ -1,30 +1,126 @@
-"""Tell a worker that is going round in circles from one that is getting somewhere."""
+"""Tell a worker that is going round in circles from one that is getting somewhere.
+
+Two rules decide: the same call with the same result several times in a row, and a store of
+patience that wasted calls spend and useful ones refill. docs/stuck-detector.md explains both.
+"""
 
 import hashlib
+import json
+import re
 from collections import deque
-from typing import Literal
-
-import msgspec
+from typing import Literal, NamedTuple
 
 Verdict = Literal["ok", "warn", "stop"]
 
-MEMORY = 64
-PATIENCE = 4
+MEMORY = 64  # calls
+MOST_IN_A_ROW = 4
+
+FIRST_PATIENCE = 16
+MOST_PATIENCE = 24
+LOW_PATIENCE = 8
+REPEAT_COST = 3
+REWORDING_COST = 6
+FAILURE_COST = 1
+CALLS_TO_RECOVER = 3
+
+# Longer arguments are content rather than a request, and too big to keep.
+LONGEST_REWORDING = 2000
+
+_WORD = re.compile(r"\w+|[^\x00-\x7f]")  # a symbol such as an emoji is a word too
+# Other numbers stay: a falling count of failures, or the next page, is progress.
+_NOISE = re.compile(
+    r"""\d (?<![\d.]\d) (?:
+        \d? :\d\d:\d\d (?:[.,]\d+)?                 # a time of day
+      | \d*+ (?:\.\d++)? \ ? (?:ms|s|seconds) \b    # a duration
+      | (?<=\ at\ 0) x[0-9a-f]+                     # an object's address
+    )""",
+    re.VERBOSE,
+)
+
+
+class _Step(NamedTuple):
+    call: bytes
+    result: bytes
 
 
 class StuckDetector:
-    """Watches one worker's tool calls. It warns at least one step before it stops."""
+    """Watches one worker's tool calls. It warns at least one step before it stops.
+
+    `reason` is a clause about the rule that last fired, for the model and the user to read.
+    """
 
     def __init__(self) -> None:
         self.reason = ""
-        self._seen: deque[bytes] = deque(maxlen=MEMORY)
-        self._repeats = 0
+        self._steps: deque[_Step] = deque(maxlen=MEMORY)
+        self._last_wording: _Wording | None = None
+        self._last_was_new = False
+        self._in_a_row = 0
+        self._patience = FIRST_PATIENCE
+        self._calls_to_recover = 0  # a warning stands while this is above zero
 
     def observe(self, tool: str, args: object, result: str, is_error: bool) -> Verdict:
-        step = hashlib.blake2b(msgspec.json.encode([tool, args, result], order="sorted")).digest()
-        self._repeats = self._repeats + 1 if step in self._seen else 0
-        self._seen.append(step)
-        if self._repeats < PATIENCE - 1:
+        """Take in one finished call. `args` is any JSON value."""
+        arguments = json.dumps(args, sort_keys=True, ensure_ascii=False)
+        step = _Step(_digest(tool, arguments), _digest(_NOISE.sub("#", result)))
+        wording = None
+        if len(arguments) <= LONGEST_REWORDING:
+            wording = _Wording(_digest(tool, result), arguments)
+
+        known_call = any(step.call == earlier.call for earlier in self._steps)
+        known_result = any(step.result == earlier.result for earlier in self._steps)
+        # A refused repeat gets the refusal's text, not the result that the call had before.
+        repeat = step in self._steps or (known_call and known_result and is_error)
+
+        cost, complaint = -1, ""
+        if repeat and is_error:
+            cost, complaint = REPEAT_COST + FAILURE_COST, "repeating earlier ones and failing"
+        elif repeat and self._last_was_new:
+            cost = 0  # checking on the effect of something new
+        elif repeat:
+            cost, complaint = REPEAT_COST, "repeating earlier ones and getting the same results"
+        elif wording is not None and wording.rewords(self._last_wording):
+            cost, complaint = REWORDING_COST, "rewording a request and getting the same result"
+        elif is_error:
+            # A new error is news: it costs patience, but is never the call that ends the work.
+            cost, complaint = FAILURE_COST, "failing with errors seen before" if known_result else ""
+
+        self._patience = max(0, min(self._patience - cost, MOST_PATIENCE))
+        self._in_a_row = self._in_a_row + 1 if self._steps and step == self._steps[-1] else 1
+        self._steps.append(step)
+        self._last_wording = wording
+        self._last_was_new = cost < 0 and not known_call
+        if cost < 0:
+            self._calls_to_recover = max(0, self._calls_to_recover - 1)
+        return self._judge(complaint)
+
+    def _judge(self, complaint: str) -> Verdict:
+        if self._in_a_row >= MOST_IN_A_ROW - 1:
+            self.reason = f"the same call got the same result {self._in_a_row} times in a row"
+        elif complaint and self._patience <= LOW_PATIENCE:
+            self.reason = f"recent calls kept {complaint}"
+        else:
             return "ok"
-        self.reason = f"the last {self._repeats} calls repeated earlier ones and got the same results"
-        return "warn" if self._repeats < PATIENCE else "stop"
+        warned = self._calls_to_recover > 0
+        self._calls_to_recover = CALLS_TO_RECOVER
+        spent = self._in_a_row >= MOST_IN_A_ROW or self._patience == 0
+        return "stop" if warned and spent else "warn"
+
+
+class _Wording(NamedTuple):
+    outcome: bytes
+    arguments: str
+
+    def rewords(self, other: "_Wording | None") -> bool:
+        """Whether words were only added or only dropped, to no effect.
+
+        Swapping one word for another doesn't count: that is how a list is worked through.
+        """
+        if other is None or other.outcome != self.outcome:
+            return False
+        fewer, more = sorted((_WORD.findall(each.arguments) for each in (self, other)), key=len)
+        remaining = iter(more)
+        return all(word in remaining for word in fewer)
+
+
+def _digest(*parts: str) -> bytes:
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).digest()
