@@ -1,0 +1,132 @@
+"""A server's tools under Outlay's tool contract."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections import Counter
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError, ValidationError
+from jsonschema.protocols import Validator
+from jsonschema.validators import validator_for
+from mcp import types
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from outlay.mcp.connection import Connection
+from outlay_protocol.messages import Effect, ToolSpec
+from outlay_protocol.text import shorten
+from outlay_workers.contract import InvalidArguments, ToolError
+from outlay_workers.tools import AnyTool, Tool
+
+_LONGEST_NAME = 64
+_MOST_ERRORS = 100
+_NOT_FOR_THE_API = ("$schema", "oneOf", "anyOf", "allOf")
+
+
+def as_tools(connections: list[Connection], timeout: float) -> list[AnyTool]:
+    listed = {(c.name, tool.name): (c, tool) for c in connections for tool in c.tools}
+    # Always with the server's name, since many servers have a `read_file` of their own.
+    names = {key: re.sub(r"[^a-zA-Z0-9_-]", "_", "__".join(key)) for key in listed}
+    uses = Counter(names.values())
+    for key, name in names.items():
+        if uses[name] > 1 or len(name) > _LONGEST_NAME:
+            mark = hashlib.blake2b(ascii(key).encode(), digest_size=4).hexdigest()
+            names[key] = f"{name[len(mark) + 1 - _LONGEST_NAME :]}_{mark}"
+    return [_as_tool(names[key], *found, timeout) for key, found in listed.items()]
+
+
+def _as_tool(name: str, connection: Connection, listed: types.Tool, timeout: float) -> AnyTool:
+    parameters, effect = JsonSchema(listed.input_schema), _effect(listed.annotations)
+
+    async def call(**arguments: Any) -> Any:
+        return _data(await connection.call(listed.name, arguments, reads=effect == "read"))
+
+    spec = ToolSpec(
+        name=name,
+        description=listed.description or listed.title or listed.name,
+        input_schema=parameters.schema,
+        effect=effect,
+        timeout=timeout,
+        host=True,
+    )
+    return Tool(call, spec, parameters)
+
+
+def _effect(hints: types.ToolAnnotations | None) -> Effect:
+    if hints and hints.read_only_hint:
+        return "read"
+    if hints and hints.destructive_hint is False and hints.open_world_hint is False:
+        return "write"
+    return "irreversible"
+
+
+class JsonSchema:
+    """Parameters that a schema describes. Where it is itself faulty, the server is the judge."""
+
+    takes_context = False
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        # The API refuses these at the top of a schema. They are still enforced.
+        shown = {key: value for key, value in schema.items() if key not in _NOT_FOR_THE_API}
+        self.schema = shown | {"type": "object", "properties": shown.get("properties") or {}}
+        kind = validator_for(schema, default=Draft202012Validator)
+        try:
+            kind.check_schema(schema)
+        except SchemaError:
+            schema = {}
+        # The default registry would fetch any address that a `$ref` names.
+        self._validator: Validator = kind(schema, registry=Registry())
+
+    def parse(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            found = list(itertools.islice(self._validator.iter_errors(arguments), _MOST_ERRORS))
+        except Unresolvable:
+            found = []
+        if found:
+            raise InvalidArguments(**dict(pair for error in found for pair in _by_field(error)))
+        return arguments
+
+
+def _by_field(error: ValidationError) -> list[tuple[str, str]]:
+    path = list(map(str, error.absolute_path))
+    wanted, given = error.validator_value, error.instance
+    if error.validator == "required" and isinstance(wanted, list) and isinstance(given, dict):
+        return [(".".join([*path, name]), "required") for name in wanted if name not in given]
+    # The message opens with the whole value, however long.
+    problem = error.message.replace(repr(given), shorten(repr(given), 80), 1)
+    return [(".".join(path) or "arguments", problem)]
+
+
+def _data(result: types.CallToolResult) -> Any:
+    text = "\n".join(map(_as_text, result.content))
+    if result.is_error:
+        raise ToolError(text or "The tool failed.", data=result.structured_content)
+    structured = result.structured_content
+    # Beside an image or a blob, the structured form holds those bytes again.
+    if structured is None or any(block.type != "text" for block in result.content):
+        return text
+    if isinstance(structured, dict) and list(structured) == ["result"]:
+        return structured["result"]
+    if isinstance(structured, dict) and list(structured.values()) == [text]:
+        return text
+    if not text or _is_json_of(text, structured):
+        return structured
+    return {"text": text, "structured": structured}
+
+
+def _is_json_of(text: str, value: Any) -> bool:
+    try:
+        return bool(json.loads(text) == value)
+    except ValueError:
+        return False
+
+
+def _as_text(block: types.ContentBlock) -> str:
+    part = block.resource if isinstance(block, types.EmbeddedResource) else block
+    if isinstance(part, types.TextContent | types.TextResourceContents):
+        return part.text
+    if isinstance(part, types.ResourceLink):
+        return f"[link to {part.name}: {shorten(part.uri, 500)}]"
+    return f"[{part.mime_type or 'binary'} content left out: only text can be shown]"
