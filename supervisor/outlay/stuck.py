@@ -15,7 +15,7 @@ Verdict = Literal["ok", "warn", "stop"]
 MEMORY = 64  # calls
 MOST_IN_A_ROW = 4
 
-FIRST_PATIENCE = 16
+FIRST_PATIENCE = 15
 MOST_PATIENCE = 24
 LOW_PATIENCE = 8
 REPEAT_COST = 3
@@ -82,7 +82,10 @@ class StuckDetector:
             cost, complaint = REWORDING_COST, "rewording a request and getting the same result"
         elif is_error:
             # A new error is news: it costs patience, but is never the call that ends the work.
-            cost, complaint = FAILURE_COST, "failing with errors seen before" if known_result else ""
+            cost, complaint = (
+                FAILURE_COST,
+                "failing with errors seen before" if known_result else "",
+            )
 
         self._patience = max(0, min(self._patience - cost, MOST_PATIENCE))
         self._in_a_row = self._in_a_row + 1 if self._steps and step == self._steps[-1] else 1
