@@ -1,0 +1,1 @@
+"""Measures Outlay beside other agent frameworks, against one scripted server."""
