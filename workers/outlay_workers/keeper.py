@@ -14,6 +14,7 @@ import sys
 _MARK = "OUTLAY_KEEPER"
 _PR_SET_CHILD_SUBREAPER = 36
 _PARENT_CHECK_SECONDS = 0.2
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def kept(*command: str) -> list[str]:
@@ -42,7 +43,7 @@ def _keep(parent: int, packages: str, command: list[str]) -> int:
     mark = os.urandom(8).hex()
     try:
         child = os.posix_spawnp(
-            command[0], command, os.environ | {_MARK: mark}, setsigdef=[signal.SIGPIPE]
+            command[0], command, os.environ | {_MARK: mark}, setsigdef=_IGNORED_BY_PYTHON
         )
     except OSError as error:
         print(f"{command[0]}: {error.strerror}", file=sys.stderr)

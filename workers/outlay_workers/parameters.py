@@ -1,8 +1,10 @@
 """A function's signature as a JSON schema, and as the validator of that schema."""
 
 import inspect
+import os
 import typing
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any, Protocol
 
 import msgspec
@@ -48,7 +50,9 @@ class Signature:
         for name, parameter in self._parameters.items():
             if name in arguments:
                 try:
-                    parsed[name] = msgspec.convert(arguments[name], self._types[name])
+                    parsed[name] = msgspec.convert(
+                        arguments[name], self._types[name], dec_hook=_to_path, str_keys=True
+                    )
                 except msgspec.ValidationError as error:
                     errors[name] = str(error)
             elif parameter.default is parameter.empty:
@@ -60,7 +64,9 @@ class Signature:
         return parsed
 
     def _schema(self) -> dict[str, Any]:
-        schemas, definitions = msgspec.json.schema_components(self._types.values())
+        schemas, definitions = msgspec.json.schema_components(
+            self._types.values(), schema_hook=_path_schema
+        )
         properties, required = {}, []
         for (name, parameter), schema in zip(self._parameters.items(), schemas, strict=True):
             if parameter.default is parameter.empty:
@@ -71,4 +77,18 @@ class Signature:
         whole = {"type": "object", "properties": properties, "required": required}
         if definitions:
             whole["$defs"] = definitions
-        return msgspec.json.decode(msgspec.json.encode(whole), type=dict[str, Any])
+        return msgspec.json.decode(
+            msgspec.json.encode(whole, enc_hook=os.fspath), type=dict[str, Any]
+        )
+
+
+def _path_schema(kind: type) -> dict[str, Any]:
+    if not issubclass(kind, PurePath):
+        raise UsageError(f"{kind.__name__} can't be read from JSON; use a dataclass or a Struct")
+    return {"type": "string"}
+
+
+def _to_path(kind: type, value: Any) -> Any:
+    if not isinstance(value, str):
+        raise TypeError("Expected `str`")
+    return kind(value)

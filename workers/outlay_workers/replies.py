@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from outlay_protocol.envelope import NO_DATA, Envelope, failure
+from outlay_protocol.envelope import NO_DATA, CallStatus, Envelope, failure
 from outlay_protocol.text import shorten, well_formed
 from outlay_workers.contract import InvalidArguments, ToolError, ToolResult
 
@@ -56,25 +56,41 @@ def returned(summary: str, value: Any) -> Envelope:
     total = result.total_matches
     if total is None and isinstance(data, list | tuple | set | frozenset):
         total = len(data)
-    if result.status != "success":
+    status, total, is_complete = msgspec.convert(
+        (result.status, total, result.is_complete), tuple[CallStatus, int | None, bool]
+    )
+    if status != "success":
         hint = ToolError.hint
-    elif not result.is_complete:
+    elif not is_complete:
         hint = "This is only part of what there is. Narrow the request to see the rest."
     elif total == 0 or (isinstance(data, Sized) and not len(data)):
         hint = "It worked and found nothing. Don't retry it: change the request, or report that."
     else:
         hint = "Use this result."
-    return Envelope(
-        status=result.status,
+    envelope = Envelope(
+        status=status,
         query_summary=_tidy(result.query_summary or summary),
         data=msgspec.Raw(to_json(data)),
         total_matches=total,
-        is_complete=result.is_complete,
+        is_complete=is_complete,
         next_action_hint=_tidy(result.next_action_hint or hint),
+    )
+    if status != "error":
+        return envelope
+    return msgspec.structs.replace(
+        envelope, error_type=ToolError.error_type, error_message="The tool failed.", retryable=False
     )
 
 
 def raised(summary: str, error: BaseException) -> Envelope:
+    try:
+        return _raised(summary, error)
+    except Exception as fault:
+        message = f"The tool raised a malformed {type(error).__name__} ({type(fault).__name__})."
+        return failure(summary, "exception", message, ToolError.hint)
+
+
+def _raised(summary: str, error: BaseException) -> Envelope:
     if isinstance(error, InvalidArguments):
         wrong = list(error.errors.items())[:_MOST_ERRORS]
         return Envelope(
@@ -109,8 +125,10 @@ def page(whole: Envelope, start: int) -> Envelope:
     """As much as fits, from `start`: whole items of a list, or else characters of its text."""
     data = msgspec.json.decode(whole.data)
     shown: list[msgspec.Raw] | str
-    if isinstance(data, list) and max(map(len, items := _items(whole)), default=0) < LARGEST_DATA:
-        shown, room, length, unit = [], LARGEST_DATA, len(items), "items"
+    # Each item brings a comma or the closing bracket, which leaves the opening one.
+    room = LARGEST_DATA - 1
+    if isinstance(data, list) and max(map(len, items := _items(whole)), default=0) < room:
+        shown, length, unit = [], len(items), "items"
         for item in items[start:]:
             if (room := room - len(item) - 1) < 0:
                 break

@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import math
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -16,6 +16,7 @@ import msgspec
 
 from outlay_protocol.envelope import Envelope
 from outlay_protocol.messages import Call, Finished, Intent
+from outlay_protocol.text import well_formed
 from outlay_workers import replies
 from outlay_workers.contract import InvalidArguments, NotFound, Preview, ToolContext
 from outlay_workers.tools import AnyTool
@@ -30,6 +31,8 @@ class _Prepared(NamedTuple):
     fingerprint: str
     start: int
     preview: Preview
+    kept: Envelope | None
+    """The earlier result that this call reads on in."""
 
 
 class Toolbox:
@@ -44,7 +47,7 @@ class Toolbox:
         """Validate a call and describe it, with no effect on anything."""
         summary = call.tool
         try:
-            given = msgspec.json.decode(call.arguments, type=dict[str, Any])
+            given = _decode(call.arguments)
             summary = replies.summarise(call.tool, given)
             return self._prepare(call, given)
         except Exception as error:
@@ -54,13 +57,13 @@ class Toolbox:
         """Run a prepared call. Its result comes whole or not at all."""
         call = self._prepared.pop(call_id)
         seen: dict[str, str] = {}
-        whole = self._cut.get(call.fingerprint) if call.start else None
-        if whole is None:
+        if (whole := call.kept) is None:
             try:
                 whole = replies.returned(call.summary, await self._invoke(call, seen))
             except (Exception, SystemExit) as error:
                 whole = replies.raised(call.summary, error)
         self._context.seen.update(seen)
+        self._cut.pop(call.fingerprint, None)
         if call.start or len(whole.data) > replies.LARGEST_DATA:
             self._cut[call.fingerprint] = whole
             if len(self._cut) > _CUT_RESULTS_KEPT:
@@ -82,17 +85,21 @@ class Toolbox:
         fingerprint = _fingerprint(
             tool.name, tool.normalise(named) if tool.normalise else arguments
         )
-        if start and tool.spec.effect != "read" and fingerprint not in self._cut:
+        kept = self._cut.get(fingerprint) if start else None
+        if start and tool.spec.effect != "read" and kept is None:
             raise NotFound("The rest of that result is no longer kept.")
         if tool.preview:
             preview = tool.preview(self._context, named)
         else:
             preview = Preview(_first_argument(tool, arguments))
         summary = replies.summarise(tool.name, arguments)
-        self._prepared[call.id] = _Prepared(tool, arguments, summary, fingerprint, start, preview)
+        self._prepared[call.id] = _Prepared(
+            tool, arguments, summary, fingerprint, start, preview, kept
+        )
+        subject = well_formed(preview.subject)
         if start:
-            return Intent(call.id, f"{fingerprint}+{start}", preview.subject, reads_on=True)
-        return Intent(call.id, fingerprint, preview.subject, preview.change)
+            return Intent(call.id, f"{fingerprint}+{start}", subject, reads_on=True)
+        return Intent(call.id, fingerprint, subject, preview.change)
 
     async def _invoke(self, call: _Prepared, seen: dict[str, str]) -> Any:
         function = functools.partial(call.tool.function, **call.arguments)
@@ -102,15 +109,29 @@ class Toolbox:
             context = dataclasses.replace(self._context, seen=layered, preview=call.preview)
             function = functools.partial(function, context)
         if inspect.iscoroutinefunction(function):
-            return await function()
-        value = await anyio.to_thread.run_sync(
-            function, abandon_on_cancel=True, limiter=self._threads
-        )
-        return await value if inspect.isawaitable(value) else value
+            value = await function()
+        else:
+            value = await self._in_thread(function)
+            value = await value if inspect.isawaitable(value) else value
+        if isinstance(value, AsyncIterator):
+            return [item async for item in value]
+        # A generator does its work only now, and may block as its function might have.
+        return await self._in_thread(lambda: list(value)) if isinstance(value, Iterator) else value
+
+    async def _in_thread(self, work: Callable[[], Any]) -> Any:
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
+
+
+def _decode(arguments: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(arguments, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidArguments(arguments=f"must be one JSON object: {error}") from error
 
 
 def _fingerprint(tool: str, meaning: object) -> str:
-    canonical = msgspec.json.encode([tool, meaning], enc_hook=repr, order="sorted")
+    plain = msgspec.to_builtins(meaning, enc_hook=repr, str_keys=True, order="deterministic")
+    canonical = msgspec.json.encode([tool, plain], order="sorted")
     return hashlib.blake2b(canonical, digest_size=12).hexdigest()
 
 

@@ -99,3 +99,5 @@ def _check(name: str, options: ToolOptions) -> None:
         raise UsageError("effect must be read, write or irreversible")
     if not 0 < options.get("timeout", DEFAULT_TIMEOUT) < math.inf:
         raise UsageError("timeout must be a positive number of seconds")
+    if not isinstance(poll := options.get("poll", False), int) or poll < 0:
+        raise UsageError("poll must be True, or how often a call may be repeated")

@@ -46,6 +46,10 @@ def read_config(path: str | Path) -> dict[str, Any]:
             text = extra.sub(lambda found: found[1] or re.sub(r".", " ", found[0]), text)
         entries = _entries(json.loads(text, object_pairs_hook=_without_repeats))
         servers = {name: _server(name, _expand(entry)) for name, entry in entries.items()}
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            _line(f"Can't use the MCP servers in {path}: not JSON ({error})")
+        ) from error
     except (OSError, ValueError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or str(error)
         raise UsageError(_line(f"Can't use the MCP servers in {path}: {cause}")) from error
