@@ -202,6 +202,12 @@ async def test_lookalikes_of_secrets_are_read(call, root, name):
     assert (await call("list_files"))["data"] == [name]
 
 
+async def test_npm_settings_are_secret_only_with_a_token(call, root):
+    put(root, {".npmrc": "save-exact=true", "a/.npmrc": "//host/:_authToken=hunter2"})
+    await assert_refused(call, "a/.npmrc")
+    assert (await call("read_file", path=".npmrc"))["data"] == "save-exact=true"
+
+
 async def test_outlays_state_is_refused(call, root, monkeypatch):
     put(root, {"state/journal": "hunter2"})
     monkeypatch.setenv("OUTLAY_HOME", str(root / "state"))

@@ -10,9 +10,11 @@ PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY")
 _SECRET_FILE = re.compile(
     r"""(?!.*\.(example|sample|template|dist|pub)$)
     ( \.env([._-].*)? | .*\.(env|key|p12|pfx|ppk|jks|keystore) | id_(rsa|dsa|ecdsa|ed25519)[^.]*
-    | \.(envrc|netrc|npmrc|pypirc|pgpass|git-credentials) | \.?credentials\.json | \.mcp\.json )""",
+    | \.(envrc|netrc|pypirc|pgpass|git-credentials) | \.?credentials\.json | \.mcp\.json )""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
+# Most of these are public certificates and plain settings, which programs need.
+_SECRET_IF_IT_HOLDS = {"pem": PRIVATE_KEY, "npmrc": re.compile(rb"_auth|_password")}
 _IN_HOME = (
     *SECRET_FOLDERS,
     *(".azure", ".docker", ".kube", ".password-store", ".local/share/keyrings"),
@@ -35,12 +37,11 @@ _URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 
 def is_secret_file(path: str) -> bool:
     name = path.rpartition("/")[2]
-    if not name.lower().endswith(".pem"):
+    if not (sign := _SECRET_IF_IT_HOLDS.get(name.lower().rpartition(".")[2])):
         return bool(_SECRET_FILE.fullmatch(name))
-    # Most are public certificates, which programs need.
     try:
         with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            return bool(PRIVATE_KEY.search(file.read(2**20) or b""))
+            return bool(sign.search(file.read(2**20) or b""))
     except OSError:
         return False
 
