@@ -81,12 +81,12 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """Seconds of running time."""
 
     def __post_init__(self) -> None:
-        _require_positive("usd", self.usd, (int, float), LARGEST_USD)
+        require_positive("usd", self.usd, (int, float), LARGEST_USD)
         if self.deadline is not None:
-            _require_positive("deadline", self.deadline, (int, float), LARGEST_COUNT)
+            require_positive("deadline", self.deadline, (int, float), LARGEST_COUNT)
         for name in PARTS[1:]:
             if (count := getattr(self, name)) is not None:
-                _require_positive(name, count, (int,), LARGEST_COUNT)
+                require_positive(name, count, (int,), LARGEST_COUNT)
 
     @property
     def amount(self) -> Amount:
@@ -100,7 +100,7 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return self.deadline or 60 * max(15, 30 * self.usd)
 
 
-def _require_positive(name: str, value: object, kinds: tuple[type, ...], most: int) -> None:
+def require_positive(name: str, value: object, kinds: tuple[type, ...], most: int) -> None:
     number = value if isinstance(value, int | float) and type(value) in kinds else math.nan
     if not 0 < number <= most:
         kind = "number" if float in kinds else "whole number"

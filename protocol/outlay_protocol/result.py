@@ -49,6 +49,7 @@ class SubtaskResult(msgspec.Struct, frozen=True, kw_only=True):
     status: Status
     stop_reason: StopReason
     answer: str
+    error: str | None = None
     allocated: Quantity
     borrowed: Quantity
     spent: Spent

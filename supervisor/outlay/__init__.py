@@ -3,21 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from outlay.stuck import StuckDetector as StuckDetector
-
 # Loaded on first use: a worker that imports `tool` from here must stay small.
 _HOMES = {
     "outlay.approvals": ["ApprovalRequest", "Decision"],
-    "outlay.errors": ["Busy", "JournalError", "UnknownRun"],
+    "outlay.errors": ["Busy", "Conflict", "JournalError", "UnknownRun"],
+    "outlay.money.prices": ["Price"],
     "outlay.plan": ["Plan", "Subtask"],
+    "outlay.plan_file": ["load_plan"],
     "outlay.run": ["Run"],
-    "outlay.settings": ["Price"],
+    "outlay.store.journal": ["Journal"],
     "outlay.stuck": ["StuckDetector"],
     "outlay.supervisor": ["Supervisor"],
     "outlay_protocol.budget": ["Budget"],
     "outlay_protocol.errors": ["OutlayError", "UsageError"],
     "outlay_protocol.result": ["Result"],
+    "outlay_workers.builtins": ["BUILTIN_TOOLS", "FILE_TOOLS"],
     "outlay_workers.contract": [
         "AuthFailed",
         "Forbidden",
@@ -33,11 +33,74 @@ _HOMES = {
     ],
     "outlay_workers.tools": ["Tool", "tool"],
 }
-__all__ = [name for names in _HOMES.values() for name in names]
+__all__ = [
+    "BUILTIN_TOOLS",
+    "FILE_TOOLS",
+    "ApprovalRequest",
+    "AuthFailed",
+    "Budget",
+    "Busy",
+    "Conflict",
+    "Decision",
+    "Forbidden",
+    "InvalidArguments",
+    "Journal",
+    "JournalError",
+    "NotFound",
+    "OutlayError",
+    "Plan",
+    "Price",
+    "RateLimited",
+    "Result",
+    "Run",
+    "Stale",
+    "StuckDetector",
+    "Subtask",
+    "Supervisor",
+    "TimedOut",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "ToolResult",
+    "Unavailable",
+    "UnknownRun",
+    "UsageError",
+    "load_plan",
+    "tool",
+]
 
+if TYPE_CHECKING:
+    from outlay.approvals import ApprovalRequest, Decision
+    from outlay.errors import Busy, Conflict, JournalError, UnknownRun
+    from outlay.money.prices import Price
+    from outlay.plan import Plan, Subtask
+    from outlay.plan_file import load_plan
+    from outlay.run import Run
+    from outlay.store.journal import Journal
+    from outlay.stuck import StuckDetector
+    from outlay.supervisor import Supervisor
+    from outlay_protocol.budget import Budget
+    from outlay_protocol.errors import OutlayError, UsageError
+    from outlay_protocol.result import Result
+    from outlay_workers.builtins import BUILTIN_TOOLS, FILE_TOOLS
+    from outlay_workers.contract import (
+        AuthFailed,
+        Forbidden,
+        InvalidArguments,
+        NotFound,
+        RateLimited,
+        Stale,
+        TimedOut,
+        ToolContext,
+        ToolError,
+        ToolResult,
+        Unavailable,
+    )
+    from outlay_workers.tools import Tool, tool
+else:
 
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(home), name)
-    raise AttributeError(f"module 'outlay' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(home), name)
+        raise AttributeError(f"module 'outlay' has no attribute {name!r}")

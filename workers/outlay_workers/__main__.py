@@ -5,7 +5,7 @@ import sys
 
 import anyio
 import msgspec
-from anyio.abc import SocketStream
+from anyio.abc import UNIXSocketStream
 
 from outlay_protocol.errors import UsageError
 from outlay_protocol.mailbox import StreamMailbox, WorkerEnd
@@ -16,7 +16,7 @@ from outlay_workers.tools import AnyTool
 
 
 async def _run(descriptor: int, tools: dict[str, AnyTool], error: str | None) -> None:
-    mailbox: WorkerEnd = StreamMailbox(await SocketStream.from_socket(descriptor), ToWorker)
+    mailbox: WorkerEnd = StreamMailbox(await UNIXSocketStream.from_socket(descriptor), ToWorker)
     await (mailbox.send(Ready(error)) if error else serve(mailbox, tools))
     # A tool's thread may never return, and would hold up an orderly exit.
     os._exit(0)

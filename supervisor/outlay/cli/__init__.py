@@ -1,0 +1,46 @@
+"""The `outlay` command. Each command imports what it needs as it runs, so that --help is quick."""
+
+import os
+import sys
+
+import click
+
+from outlay.cli import people, records, runs, tenants
+from outlay_protocol.errors import OutlayError, UsageError
+from outlay_protocol.text import one_line, printable
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="outlay")
+def outlay() -> None:
+    """Run LLM agents under a budget that the bill never passes."""
+
+
+for _module in (runs, records, people, tenants):
+    for _command in _module.COMMANDS:
+        outlay.add_command(_command)
+
+
+def main() -> None:
+    try:
+        code = outlay(standalone_mode=False, prog_name="outlay")
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        code = 2
+    except click.ClickException as error:
+        code = _fail(error.format_message(), 2)
+    except OutlayError as error:
+        code = _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except (KeyboardInterrupt, click.Abort):
+        code = 130
+    except BrokenPipeError:
+        # Python would otherwise fail again, as it flushes stdout on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 141
+    sys.exit(code)
+
+
+def _fail(message: str, code: int) -> int:
+    click.echo(f"outlay: {printable(one_line(message, 1_000))}", err=True)
+    return code

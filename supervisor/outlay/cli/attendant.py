@@ -1,0 +1,128 @@
+"""Stands between a run and the terminal: shows progress, asks questions, and hears signals."""
+
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import anyio
+from anyio.abc import TaskStatus
+
+from outlay.approvals import ApprovalRequest, Decision
+from outlay.cli import questions, summary, tree
+from outlay.cli.narration import narrate
+from outlay.cli.output import plain
+from outlay.cli.terminal import Interrupted, Terminal
+from outlay.concurrency import task_group
+from outlay.plan import Plan
+from outlay.run import Run
+from outlay_protocol.budget import Amount
+from outlay_protocol.result import Result
+
+T = TypeVar("T")
+
+_HINT = "Esc to pause and steer, Ctrl-C to stop"
+
+
+class Attendant:
+    def __init__(self) -> None:
+        self.terminal = Terminal()
+        self.signalled = False
+        self._run: Run | None = None
+        self._asking = False
+        self._held_back: list[Any] = []
+        self._between_runs = anyio.CancelScope()
+
+    @property
+    def callbacks(self) -> dict[str, Any]:
+        """The arguments that put a `Supervisor`'s questions to this terminal."""
+        attended = self.terminal.attended
+        return {"approver": self._approve, "plan_reviewer": self._review} if attended else {}
+
+    @asynccontextmanager
+    async def hearing_signals(self) -> AsyncIterator[None]:
+        async with task_group() as group:
+            await group.start(self._hear_signals)
+            yield
+            group.cancel_scope.cancel()
+
+    async def attend(self, run: Run, after: int = 0) -> Result:
+        """See a run to its end, telling of its events from `after` on."""
+        self._run = run
+        if self.signalled:
+            run.cancel()
+        summary.opening(self.terminal.out, run.state, attended=self.terminal.attended)
+        hint = _HINT if self.terminal.attended else ""
+        async with task_group() as group:
+            if self.terminal.animated:
+                group.start_soon(
+                    self.terminal.show,
+                    lambda: tree.render(run.state, run.elapsed, hint),
+                    lambda: self._pause(run, group.start_soon),
+                )
+            async for event in run.events(after):
+                if (line := narrate(event)) and (line.notable or not self.terminal.animated):
+                    self._held_back.append(plain(line.text, line.style))
+                    self._catch_up()
+            group.cancel_scope.cancel()
+        return await run.result()
+
+    async def offer_more(self, run: Run, result: Result) -> dict[str, Any] | None:
+        if self.terminal.attended and not self.signalled:
+            with anyio.CancelScope() as self._between_runs:
+                try:
+                    async with self.terminal.floor():
+                        return await questions.more_budget(self.terminal, result, run.state.budget)
+                except Interrupted:
+                    pass
+        return None
+
+    async def _hear_signals(self, task_status: TaskStatus[None]) -> None:
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+            task_status.started()
+            async for _ in signals:
+                self._stop()
+
+    def _stop(self) -> None:
+        self.signalled = True
+        self._between_runs.cancel()
+        if self._run:
+            self._run.cancel()
+
+    def _catch_up(self) -> None:
+        while self._held_back and not self._asking:
+            self.terminal.out.print(self._held_back.pop(0), soft_wrap=True)
+
+    async def _ask(self, question: Callable[[], Awaitable[T]]) -> T:
+        async with self.terminal.floor():
+            self._asking = True
+            try:
+                return await question()
+            except Interrupted:
+                self._stop()
+            finally:
+                self._asking = False
+                self._catch_up()
+        await anyio.sleep_forever()  # The run is being cancelled, and this question with it.
+        raise AssertionError
+
+    async def _approve(self, request: ApprovalRequest) -> Decision:
+        return await self._ask(lambda: questions.approval(self.terminal, request))
+
+    async def _review(self, plan: Plan, shares: dict[str, Amount]) -> Plan | str:
+        def fault_in(edited: Plan) -> str | None:
+            assert self._run
+            state = self._run.state
+            return edited.fault([*(tool.name for tool in state.tools), "delegate"], state.subtasks)
+
+        return await self._ask(lambda: questions.plan_review(self.terminal, plan, shares, fault_in))
+
+    def _pause(self, run: Run, start_soon: Callable[..., object]) -> None:
+        async def take_instruction() -> None:
+            try:
+                await self._ask(lambda: questions.instruction(self.terminal, run))
+            finally:
+                run.unpause()
+
+        run.pause()
+        start_soon(take_instruction)

@@ -1,0 +1,73 @@
+"""A run's events as lines of text."""
+
+from typing import NamedTuple
+
+from outlay import events
+from outlay.cli.output import amount, dollars
+from outlay.engine.stops import EXPLANATIONS
+from outlay_protocol.envelope import decode_envelope
+from outlay_protocol.text import one_line
+
+
+class Line(NamedTuple):
+    text: str
+    style: str = ""
+    notable: bool = True
+    """Worth showing even beside the live tree."""
+
+
+def narrate(event: events.AnyEvent) -> Line | None:
+    line = _line(event)
+    if line and isinstance(event, events.WorkerEvent):
+        line = line._replace(text=f"{event.worker}: {line.text}")
+    return line and line._replace(text=f"{event.elapsed:6.1f}s  {one_line(line.text, 300)}")
+
+
+def _line(event: events.AnyEvent) -> Line | None:
+    match event:
+        case events.Planned(subtasks=jobs):
+            parts = (
+                job.id + (f" (after {', '.join(job.after)})" if job.after else "") for job in jobs
+            )
+            return Line(f"plan: {'; '.join(parts)}")
+        case events.RunResumed(changed_tools=[_, *_] as changed):
+            names = ", ".join(changed)
+            return Line(f"These tools have changed: {names}. Workers go on from notes.", "yellow")
+        case events.Allocated() if event.amount:
+            return Line(f"is allocated {amount(event.amount)}", "dim", notable=False)
+        case events.Borrowed():
+            return Line(f"borrows {amount(event.amount)}", "cyan", not event.worker.startswith("("))
+        case events.Reclaimed():
+            return Line(f"gives back {amount(event.amount)}", "cyan", notable=False)
+        case events.Waiting(on=on) if on != "child":
+            return Line(f"waits for {'a ' * (on in ('person', 'host'))}{on}", "dim", on == "host")
+        case events.ModelReplied(error=str(error)):
+            charged = f" Charged {dollars(event.cost.usd)}, at worst." if event.unconfirmed else ""
+            return Line(error + charged, "yellow") if event.retryable or event.unconfirmed else None
+        case events.ToolEnded():
+            result = decode_envelope(event.result)
+            ended = "" if result.status == "success" else f": {result.error_type or result.status}"
+            return Line(one_line(result.query_summary, 100) + ended, "dim", notable=False)
+        case events.WorkerKilled():
+            return Line(f"killed, because {event.reason}", "red")
+        case events.Noted(kind="stuck"):
+            return Line("is going in circles, and is warned", "yellow")
+        case events.Compacted():
+            return Line("carries on from a summary", "dim")
+        case events.Steered():
+            return Line(f"instruction for {event.worker or 'all'}: {event.text}")
+        case events.ApprovalRequested(request=request):
+            return Line(f"asks to call {request.tool} ({request.id})", "yellow", notable=False)
+        case events.ApprovalDecided(decision=decision):
+            return Line(f"{event.approval} is {'approved' if decision.approved else 'denied'}")
+        case events.Checked(passed=bool(passed)):
+            verdict = "passes" if passed else f"fails: {event.reason}"
+            subject = event.subject or "the answer"
+            return Line(f"{event.by}: {subject} {verdict}", "green" if passed else "yellow")
+        case events.Alert():
+            return Line(event.message, "yellow")
+        case events.WorkerEnded(status="completed"):
+            return Line("is done", "green", notable=False)
+        case events.WorkerEnded():
+            return Line(f"stops, because {EXPLANATIONS[event.stop_reason]}", "yellow")
+    return None

@@ -1,0 +1,55 @@
+"""The commands that do work: run, resume and demo."""
+
+from typing import Any
+
+import click
+
+from outlay.cli import options
+
+
+@click.command()
+@click.argument("task")
+@options.limits
+@options.defaults
+@options.models
+@options.workspace
+@options.work
+@click.option("--no-plan", is_flag=True, default=None, help="Give it all to one worker.")
+@click.option("--plan", metavar="FILE", help="Run this plan (JSON or YAML), with no planner.")
+@click.option("--plan-only", is_flag=True, default=None, help="Print the plan, and stop.")
+@click.option("--review-plan", is_flag=True, default=None, help="Ask before the work starts.")
+@click.option("--tenant", metavar="NAME", help="Whose cap it counts against.")
+@options.as_json
+def run(**flags: Any) -> int:
+    """Plan TASK, work on it within the budget, and print the answer."""
+    from outlay.cli import driver
+    from outlay.cli.config import with_defaults
+
+    if flags["no_plan"] and flags["plan"]:
+        raise click.UsageError("--plan and --no-plan can't both be given.")
+    return driver.run(with_defaults(flags, run))
+
+
+@click.command()
+@click.argument("run_id", metavar="RUN")
+@options.limits
+@options.models
+@options.work
+@options.as_json
+def resume(**flags: Any) -> int:
+    """Carry on with RUN, with its saved settings. Limits that you give are new totals."""
+    from outlay.cli import driver
+
+    return driver.resume(flags)
+
+
+@click.command()
+@options.as_json
+def demo(as_json: bool) -> int:
+    """Watch a run with a scripted model. It needs no key and costs nothing."""
+    from outlay.cli import driver
+
+    return driver.demo(as_json)
+
+
+COMMANDS = [run, resume, demo]

@@ -1,0 +1,85 @@
+"""What is said as a run starts, and as it ends."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from outlay.cli.output import counted, dollars, duration, plain, status, table
+from outlay.money.ledger import Account
+from outlay.permissions import Permissions
+from outlay.state import RunState
+from outlay.telemetry.providers import exports, trace_link
+from outlay_protocol.result import Result
+
+
+def opening(out: Console, state: RunState, *, attended: bool) -> None:
+    limit = state.budget.amount
+    out.print(
+        plain(
+            f"Run {state.id}, on {state.settings.model}. Budget: ${state.budget.usd:g},"
+            f" {counted(limit.tokens, 'token')}, {counted(limit.steps, 'step')},"
+            f" {counted(limit.tool_calls, 'tool call')}, {duration(state.budget.seconds)}."
+        )
+    )
+    if not attended and (asked := Permissions(state.settings).would_ask(state.tools)):
+        out.print(
+            plain(
+                f"Nobody is here to approve calls, so the run will park at any call of"
+                f" {', '.join(asked)} that --allow or --check doesn't cover.",
+                "dim",
+            )
+        )
+
+
+def accounts(state: RunState) -> Table:
+    def money(account: Account) -> list[str]:
+        moved = account.allocated, account.borrowed, account.spent, account.reclaimed
+        return [
+            *(dollars(each.usd) if each.nano_usd else "" for each in moved),
+            str(account.spent.steps),
+        ]
+
+    made = table(["worker", "ended"], ["allocated", "borrowed", "spent", "reclaimed", "steps"])
+    for worker in state.children(None):
+        ended = worker.outcome
+        how = status(ended.status, ended.stop_reason) if ended else Text("unfinished", "yellow")
+        made.add_row(plain(worker.id), how, *money(state.ledger[worker.id]))
+    made.add_section()
+    made.add_row("run", "", *money(state.ledger.run), style="bold")
+    return made
+
+
+def closing(out: Console, state: RunState, result: Result, *, resumable: bool = True) -> None:
+    spent = result.spent
+    unsure = f" ({dollars(spent.unconfirmed_usd)} unconfirmed)" if spent.unconfirmed_usd else ""
+    checked = {True: ", verified", False: "", None: ", not verified"}[result.verified]
+    out.print()
+    out.print(accounts(state))
+    out.print()
+    out.print(
+        status(result.status, result.stop_reason)
+        + Text(
+            f"{checked if result.status == 'completed' else ''}: {dollars(spent.usd)}{unsure} of"
+            f" ${state.budget.usd:g}, {counted(spent.tokens, 'token')},"
+            f" {counted(spent.tool_calls, 'tool call')}, {duration(spent.seconds)}.",
+            "default",
+        )
+    )
+    for line in _next_steps(state, result, resumable):
+        out.print(plain(line), soft_wrap=True)
+
+
+def _next_steps(state: RunState, result: Result, resumable: bool) -> list[str]:
+    lines = []
+    if result.changed_files:
+        lines.append(f"Changed: {', '.join(result.changed_files)}")
+        lines.append(f"Review:  outlay diff {result.run_id}  (or outlay undo {result.run_id})")
+    if result.status == "waiting":
+        for approval, asked in state.approvals.items():
+            lines.append(f"{asked.worker} asks to call {asked.request.tool}:")
+            lines.append(asked.request.description)
+            lines.append(f"Decide:  outlay approve {approval}  (or outlay deny {approval})")
+    if result.resume_command and resumable:
+        lines.append(f"Resume:  {result.resume_command}")
+    unsent = "" if exports("TRACES") else "  (not sent: OTEL_EXPORTER_OTLP_ENDPOINT is unset)"
+    return [*lines, f"Trace:   {trace_link(result.trace_id)}{unsent}"]

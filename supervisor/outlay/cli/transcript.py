@@ -1,0 +1,88 @@
+"""A stored run, told from start to end."""
+
+from collections import defaultdict
+
+import msgspec
+from rich.console import Console
+from rich.padding import Padding
+from rich.rule import Rule
+
+from outlay import events
+from outlay.cli import summary
+from outlay.cli.narration import narrate
+from outlay.cli.output import dollars, plain, status, table
+from outlay.model.request import text_of
+from outlay.state import RunState
+from outlay.store.journal import RunRecord
+from outlay.worker_state import substance
+from outlay_protocol.envelope import decode_envelope
+from outlay_protocol.text import one_line
+
+_BRIEFLY = 300
+
+
+def show(out: Console, record: RunRecord, history: list[events.AnyEvent], *, full: bool) -> None:
+    state = RunState.replay(history)
+    out.print(plain(f"Run {record.run_id}: ", "bold") + status(record.status, record.stop_reason))
+    out.print(plain(record.task))
+    if state.subtasks:
+        out.print(Rule("Plan", align="left"))
+        plan = table(["subtask", "after"], ["weight"], ["goal"])
+        for job in (state.workers[name].job for name in state.subtasks):
+            plan.add_row(*map(plain, (job.id, ", ".join(job.after), f"{job.weight:g}", job.goal)))
+        out.print(plan)
+
+    by_worker = defaultdict(list)
+    for event in history:
+        by_worker[event.worker if isinstance(event, events.WorkerEvent) else None].append(event)
+    for worker, own in by_worker.items():
+        out.print(Rule(plain(worker or "The run"), align="left"))
+        _tell(out, own, full)
+
+    out.print(Rule("Money", align="left"))
+    out.print(summary.accounts(state))
+    if state.ended:
+        out.print(Rule("Answer", align="left"))
+        out.print(plain(state.ended.result.answer))
+
+
+def _tell(out: Console, history: list[events.AnyEvent], full: bool) -> None:
+    def quote(text: str, style: str = "") -> None:
+        shown = plain(text if full else one_line(text, _BRIEFLY), style)
+        out.print(Padding(shown, (0, 0, 0, 11), expand=False))
+
+    turn = ""
+    for event in history:
+        match event:
+            case events.ModelCalled():
+                purpose = "" if event.purpose == "work" else f" ({event.purpose.replace('_', '-')})"
+                turn = f"{event.elapsed:6.1f}s  turn {event.turn}{purpose}"
+            case events.ModelReplied():
+                out.print(plain(turn, "bold") + plain(f"  {_bill(event)}"))
+                if said := event.error or text_of(event.content):
+                    quote(said, "yellow" if event.error else "")
+                for block in event.content:
+                    if block["type"] == "tool_use":
+                        quote(
+                            f"> {block['name']} {msgspec.json.encode(block['input']).decode()}",
+                            "cyan",
+                        )
+            case events.ToolEnded():
+                quote(f"< {substance(decode_envelope(event.result))}", "dim")
+            case events.Briefed() | events.Noted():
+                quote(event.text, "italic")
+            case _ if line := narrate(event):
+                out.print(plain(line.text, line.style))
+
+
+def _bill(event: events.ModelReplied) -> str:
+    usage = event.usage
+    counts = {
+        "in": usage.input,
+        "read from cache": usage.cache_read,
+        "written to cache": usage.cache_write + usage.cache_write_1h,
+        "out": usage.output,
+    }
+    tokens = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    unsure = " at worst" if event.unconfirmed else ""
+    return f"{dollars(event.cost.usd)}{unsure}" + (f"  ({tokens})" if tokens else "")

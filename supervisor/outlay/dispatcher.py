@@ -1,0 +1,239 @@
+"""An open supervisor's runs: admitting them, handing them their mail, and parking them."""
+
+import contextlib
+import functools
+import logging
+import math
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Self
+
+import anyio
+import msgspec
+from opentelemetry.trace import Span
+
+from outlay import events, preflight
+from outlay.commands import check_text
+from outlay.concurrency import Pulse, task_group
+from outlay.engine import recovery
+from outlay.engine.conductor import conduct
+from outlay.engine.outcome import with_output
+from outlay.engine.recorder import Listener, Recorder
+from outlay.engine.session import Services, Session
+from outlay.engine.stops import Stop
+from outlay.errors import Busy, Conflict, JournalError
+from outlay.run import Run
+from outlay.settings import Check, Options, Settings
+from outlay.state import RunState
+from outlay.store.run_log import RunLog
+from outlay.telemetry.providers import Telemetry
+from outlay.telemetry.spans import RunTrace, ids_of, start_root
+from outlay.transports.fair_share import FairShare
+from outlay_protocol.budget import Budget
+from outlay_protocol.errors import OutlayError, UsageError
+from outlay_protocol.messages import ToolSpec
+
+_POLL_SECONDS = 0.25
+_RETRY_SECONDS = 5.0
+_log = logging.getLogger("outlay")
+
+
+class Dispatcher(anyio.AsyncContextManagerMixin):
+    def __init__(
+        self,
+        services: Services,
+        telemetry: Telemetry,
+        *,
+        tools: list[ToolSpec],
+        settings: Settings,
+        options: Options,
+        name: str | None,
+        max_runs: int,
+        max_queued: int,
+    ) -> None:
+        self.services, self.tools, self._journal = services, tools, services.journal
+        self._telemetry, self._settings, self._options = telemetry, settings, options
+        self._name, self._room = name, max_runs + max_queued
+        self._queue = FairShare(max_runs)
+        self.runs: dict[str, Run] = {}
+        self._admitting = 0
+        self._closing = False
+        self._changed = Pulse()
+        self._delivering = anyio.Lock()
+        self._unreleased: set[str] = set()
+        self._unresumable: set[str] = set()
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        with self._journal.owners.register() as self._owner:
+            async with task_group() as self._group:
+                await self._resume_own()
+                self._group.start_soon(self._keep_up)
+                yield self
+                self._closing = True
+                await self._changed.until(lambda: not self._admitting)
+                for run in self.runs.values():
+                    run._session.halt(Stop("cancelled", "The supervisor shut down."), parked=True)
+                await self._changed.until(lambda: not self.runs)
+                self._group.cancel_scope.cancel()
+
+    async def drain(self, seconds: float) -> None:
+        self._closing = True
+        with anyio.move_on_after(seconds):
+            await self._changed.until(lambda: not self.runs and not self._admitting)
+
+    async def start(
+        self, task: str, budget: Budget, tenant: str, idempotency_key: str | None, options: Options
+    ) -> Run:
+        task = self.services.gateway.redact(check_text("task", task))
+        if not isinstance(budget, Budget):
+            raise UsageError(f"The budget must be a Budget, such as Budget(usd=1), not {budget!r}.")
+        settings, (checks, output) = self._settings.updated(options), self._code_in(options)
+        preflight.check_settings(settings, self.tools, self.services, checks, output)
+        preflight.check_budget(task, budget, settings, self.tools, self.services)
+        with self._admission():
+            root = start_root(self._telemetry.tracer)
+            terms = task, tenant, budget, settings, self.tools
+            started = events.RunStarted(
+                secrets.token_hex(6), *terms, *ids_of(root), seq=1, at=time.time()
+            )
+            log = await self._journal.create(started, self._owner, self._name, idempotency_key)
+            recorder = self._recorder(RunState(started), log, root)
+            return self._launch(Session(recorder, self.services, checks, output))
+
+    async def reopen(
+        self, run_id: str, totals: Budget | Mapping[str, float] | None, options: Options
+    ) -> Run:
+        with self._admission():
+            await self._journal.claim(run_id, self._owner)
+            try:
+                return await self._reopen(await self._journal.state(run_id), totals, options)
+            except BaseException:
+                await self._release(run_id)
+                raise
+
+    async def _reopen(
+        self, state: RunState, totals: Budget | Mapping[str, float] | None, options: Options
+    ) -> Run:
+        checks, output = self._code_in(options)
+        if state.ended and state.ended.result.status == "completed":
+            run = Run(
+                Session(Recorder(state, self._journal.log_of(state)), self.services, (), None)
+            )
+            run._end(
+                with_output(state.ended.result, output if state.settings.output_schema else None)
+            )
+            await self._release(state.id)
+            return run
+        budget, settings = _with_totals(state.budget, totals), state.settings.updated(options)
+        if state.plans and not self.services.plan_reviewer and settings.review_plan:
+            # A second plan couldn't be reviewed, so there must be none.
+            settings = msgspec.structs.replace(settings, review_plan=False, plan=False)
+        checks = checks if settings.python_checks else []
+        output = output if settings.output_schema else None
+        preflight.check_settings(settings, self.tools, self.services, checks, output)
+        recovery.check_budget(state, budget)
+        root = start_root(self._telemetry.tracer, state.started)
+        recorder = self._recorder(state, self._journal.log_of(state), root)
+        recovery.resume(recorder, budget, settings, self.tools)
+        session = Session(recorder, self.services, checks, output)
+        await self._deliver(session)
+        recovery.deny_expired(recorder)
+        await recorder.commit()
+        return self._launch(session)
+
+    def _code_in(self, options: Options) -> tuple[list[Check], Any]:
+        """The options that are code, and so are not among a run's saved settings."""
+        merged = self._options | options
+        return [c for c in merged.get("checks", ()) if callable(c)], merged.get("output")
+
+    @contextmanager
+    def _admission(self) -> Iterator[None]:
+        if self._closing:
+            raise Busy("The supervisor is shutting down: try again shortly.", _RETRY_SECONDS)
+        if len(self.runs) + self._admitting >= self._room:
+            raise Busy("The queue of runs is full: try again shortly.", _RETRY_SECONDS)
+        self._admitting += 1
+        try:
+            # Shielded, since a run that is on record as ours must also be running.
+            with anyio.CancelScope(shield=True):
+                yield
+        finally:
+            self._admitting -= 1
+            self._changed.send()
+
+    def _recorder(self, state: RunState, log: RunLog, root: Span) -> Recorder:
+        listeners: list[Listener] = [functools.partial(self._telemetry.metrics.observe, state)]
+        if root.is_recording():
+            provider = self.services.gateway.provider
+            listeners.append(RunTrace(self._telemetry.tracer, root, state, provider))
+        return Recorder(state, log, listeners)
+
+    def _launch(self, session: Session) -> Run:
+        run = self.runs[session.state.id] = Run(session)
+        self._group.start_soon(self._see_through, run, session)
+        return run
+
+    async def _see_through(self, run: Run, session: Session) -> None:
+        result = await conduct(session, self._queue)
+        if self.runs[run.id] is run:  # It may have been resumed the moment that it was stored.
+            del self.runs[run.id]
+        if session.recorder.log.failure:
+            await self._release(run.id)
+        run._end(result)
+        self._changed.send()
+        if result.status == "waiting":
+            self._journal.mail.posted.send()
+
+    async def _release(self, run_id: str) -> None:
+        self._unreleased.add(run_id)
+        with contextlib.suppress(JournalError):
+            await self._journal.release(run_id, self._owner)
+            self._unreleased.discard(run_id)
+
+    async def _keep_up(self) -> None:
+        """Act on what other tasks and processes have left in the journal."""
+        while True:
+            posted = self._journal.mail.posted.next()
+            with contextlib.suppress(JournalError):  # Each run reports it for itself.
+                if self.runs:
+                    await self._deliver()
+                for run_id in list(self._unreleased):
+                    await self._release(run_id)
+                await self._resume_own()
+            with anyio.move_on_after(_POLL_SECONDS if self._journal.path else math.inf):
+                await posted.wait()
+
+    async def _deliver(self, resuming: Session | None = None) -> None:
+        async with self._delivering:
+            for letter, run_id, command in await self._journal.mail.waiting_for(self._owner):
+                session = self.runs[run_id]._session if run_id in self.runs else None
+                if resuming and run_id == resuming.state.id:
+                    session = resuming
+                if session and not session.state.ended:
+                    session.obey(command)
+                    await session.commit()
+                    await self._journal.mail.discard(letter)
+
+    async def _resume_own(self) -> None:
+        for record in await self._journal.resumable(self._name) if self._name else ():
+            if record.run_id in self._unresumable:
+                continue
+            try:
+                await self.reopen(record.run_id, None, {})
+            except (Busy, Conflict):
+                continue
+            except OutlayError as error:
+                self._unresumable.add(record.run_id)
+                _log.error("Run %s can't be resumed: %s", record.run_id, error)
+
+
+def _with_totals(budget: Budget, totals: Budget | Mapping[str, float] | None) -> Budget:
+    """Limits that are not given stay as they were stated."""
+    given = msgspec.structs.asdict(totals) if isinstance(totals, Budget) else totals or {}
+    if unknown := given.keys() - Budget.__struct_fields__:
+        raise UsageError(f"A budget has no part called {min(unknown)!r}.")
+    stated: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    return Budget(**msgspec.structs.asdict(budget) | stated)

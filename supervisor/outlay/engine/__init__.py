@@ -1,0 +1,1 @@
+"""Drives one run. Everything that it knows comes from the run's events."""

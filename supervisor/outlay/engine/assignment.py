@@ -1,0 +1,83 @@
+"""The terms on which one worker works: its model, tools, deadline, and claim on the budget."""
+
+from outlay.engine import own_tools, prompts
+from outlay.engine.session import Session
+from outlay.model.request import Preamble
+from outlay.money import policy
+from outlay.worker_state import SUBMIT_TOOLS, WorkerState
+from outlay_protocol.budget import NOTHING, Amount, Part
+from outlay_workers.tools import AnyTool
+
+
+class Assignment:
+    def __init__(self, session: Session, worker: WorkerState) -> None:
+        self.session, self.worker = session, worker
+        job, settings = worker.job, session.settings
+        self.account = session.state.ledger[worker.id]
+        self.depth = sum(1 for _ in self.account.lineage()) - 2
+        self.submit_tool = SUBMIT_TOOLS.get(job.role)
+        works = job.role in ("worker", "repair")
+
+        own = self._own_tools()
+        self.host_tools = {**session.services.host_tools, **{tool.name: tool for tool in own}}
+        given = [
+            tool
+            for tool in sorted(session.tools, key=lambda tool: tool.name)
+            if (job.tools is None or tool.name in job.tools)
+            and (works or (self.submit_tool and tool.effect == "read"))
+        ]
+        self.tools = {spec.name: spec for spec in [*given, *(tool.spec for tool in own)]}
+
+        model = (works and settings.worker_model) or settings.model
+        self.tariff = session.tariff(model)
+        self.context_window = settings.context_window or self.tariff.context_window
+        self.preamble = Preamble(
+            model, settings.effort, prompts.SYSTEM[job.role], list(self.tools.values())
+        )
+
+        # The reserve is for those who write or judge the run's answer.
+        self.closes = job.role in ("closer", "verifier") and not job.parent
+        alone = works and not job.parent and (job.role == "repair" or len(session.state.plan) == 1)
+        self.wraps_up_on_reserve = alone
+        self._set_times(alone)
+
+    def available(self) -> Amount:
+        """What it has, and could borrow."""
+        planner = self.worker.job.role == "planner"
+        pool = NOTHING if planner else self.session.treasury.pool(with_reserve=self.closes)
+        return self.account.free + pool
+
+    def top_up(self, need: Amount, *, last_words: bool = False) -> Part | None:
+        if self.worker.job.role == "planner":
+            return self.account.free.lacks(need)
+        with_reserve = self.closes or (last_words and self.wraps_up_on_reserve)
+        return self.session.treasury.top_up(self.worker.id, need, with_reserve=with_reserve)
+
+    def seconds_left(self) -> float:
+        return self.deadline - self.session.clock.now()
+
+    def _own_tools(self) -> list[AnyTool]:
+        session, role = self.session, self.worker.job.role
+        if role == "planner":
+            usable = [
+                w.id for w in session.state.plan if w.outcome and w.outcome.status != "failed"
+            ]
+            return [own_tools.plan_submission(session.tool_names, usable)]
+        if role == "verifier":
+            return [own_tools.submit_verdict]
+        return [own_tools.delegate] if role != "closer" and session.may_delegate else []
+
+    def _set_times(self, alone: bool) -> None:
+        """Each level stops a little before the one above it, which needs its last words."""
+        end, reserve, now = (
+            self.session.deadline,
+            self.session.reserve_time,
+            self.session.clock.now(),
+        )
+        self.deadline = end if self.closes else end - reserve * (1 + self.depth / 4)
+        self.wrap_up_by = end if alone else self.deadline + reserve / (4 if self.depth else 2)
+        self.submit_by = now + 0.75 * (self.deadline - now)
+        if self.worker.job.role == "planner":
+            # Cutting a call short costs its worst case, so it is asked well before it is stopped.
+            self.submit_by = now + policy.PLANNER_SHARE * (end - now)
+            self.deadline = min(self.deadline, now + 2 * (self.submit_by - now))

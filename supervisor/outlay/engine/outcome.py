@@ -1,0 +1,155 @@
+"""Turns the state of a run that has stopped into its result."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import msgspec
+
+from outlay import events
+from outlay.engine.ending import close_books, outcome_of
+from outlay.engine.recorder import Recorder
+from outlay.engine.stops import EXPLANATIONS, LIMITS, Stop
+from outlay.engine.typed import typed_output
+from outlay.errors import JournalError
+from outlay.money.ledger import Account
+from outlay.state import RunState
+from outlay.worker_state import WorkerState
+from outlay_protocol.budget import NANO
+from outlay_protocol.result import Quantity, Result, Spent, Status, SubtaskResult
+from outlay_protocol.text import one_line
+
+_RAISE = {"usd": "--usd", "tokens": "--tokens", "steps": "--steps", "tool_calls": "--tool-calls"}
+
+
+@dataclass
+class Ending:
+    """Filled in as the run goes, so that it is the best there is whenever the run stops."""
+
+    answer: str | None = None
+    verified: bool | None = None
+    stop: Stop | None = None
+    reached: bool = False
+    """The run came to its end by itself."""
+
+
+def first_shortfall(plan: list[WorkerState]) -> Stop | None:
+    """Why the plan fell short. A limit comes first, since raising it is the remedy."""
+    short = [w.outcome for w in plan if w.outcome and w.outcome.status != "completed"]
+    short.sort(key=lambda ended: (ended.stop_reason not in LIMITS, ended.seq))
+    return Stop(short[0].stop_reason, short[0].error) if short else None
+
+
+async def finish(
+    recorder: Recorder, ending: Ending, output: Any = None, *, parked: bool = False
+) -> Result:
+    state, stop = recorder.state, ending.stop
+    recorder.clock.set_stopped("ended", True)
+    close_books(recorder)
+    if stop and stop.reason in LIMITS:
+        message = f"Run {state.id} stopped because {EXPLANATIONS[stop.reason]}."
+        recorder.emit(
+            events.Alert("tenant" if stop.reason == "tenant" else "run", "exhausted", message)
+        )
+    with anyio.CancelScope(shield=True):
+        try:
+            await recorder.commit()
+        except JournalError as error:
+            ending.stop = stop or Stop("error", str(error))
+        result = _result(state, ending, recorder.clock.now())
+        recorder.emit(events.RunEnded(result, parked))
+        try:
+            await recorder.commit()
+        except JournalError as error:
+            result = msgspec.structs.replace(result, error=str(error))
+    return with_output(result, output)
+
+
+def with_output(result: Result, kind: Any) -> Result:
+    if not kind or result.status != "completed":
+        return result
+    return msgspec.structs.replace(result, output=typed_output(result.answer, kind))
+
+
+def _result(state: RunState, ending: Ending, seconds: float) -> Result:
+    stop = ending.stop
+    planned = [] if state.settings.plan_only else [state.workers[name] for name in state.subtasks]
+    parts = {w.id: w.outcome or outcome_of(state, w, stop or Stop("cancelled")) for w in planned}
+    current = [ended for name, ended in parts.items() if name not in state.replaced]
+    unfinished = [ended.worker for ended in current if ended.status != "completed"]
+    status = _status(state, ending)
+    answer = ending.answer or _assembled(current)
+    if stop:
+        answer = f"{answer}\n\n{_what_is_left(state, stop, unfinished)}".strip()
+    return Result(
+        run_id=state.id,
+        trace_id=state.started.trace_id,
+        status=status,
+        stop_reason=stop.reason if stop else "done",
+        answer=answer,
+        verified=False if stop and stop.reason == "unverified" else ending.verified,
+        spent=_spent(state.ledger.run, seconds),
+        subtasks=[_subtask(state, ended) for ended in parts.values()],
+        error=(stop and stop.detail) or None,
+        changed_files=[change.path for change in state.files.changes],
+        unfinished=unfinished,
+        resume_command=_resume_command(state, stop),
+    )
+
+
+def _status(state: RunState, ending: Ending) -> Status:
+    if not ending.stop:
+        return "completed"
+    if ending.stop.reason == "approval":
+        return "waiting"
+    # One worker's being cancelled leaves the rest of the answer standing.
+    if ending.stop.reason == "cancelled" and not (ending.reached and len(state.plan) > 1):
+        return "cancelled"
+    worked = any(worker.exchanges for worker in state.workers.values())
+    return "failed" if ending.stop.reason == "error" and not worked else "partial"
+
+
+def _assembled(parts: list[events.WorkerEnded]) -> str:
+    if len(parts) == 1:
+        return parts[0].answer
+    return "\n\n".join(f"## {part.worker} ({part.status})\n{part.answer}" for part in parts)
+
+
+def _what_is_left(state: RunState, stop: Stop, unfinished: list[str]) -> str:
+    lines = [f"[Stopped because {EXPLANATIONS[stop.reason]}.] {stop.detail or ''}".strip()]
+    if len(state.plan) > 1:
+        goals = ((name, state.workers[name].job.goal) for name in unfinished)
+        lines += [f"Left to do: {name}: {one_line(goal, 200)}" for name, goal in goals]
+    return "\n".join(lines)
+
+
+def _resume_command(state: RunState, stop: Stop | None) -> str | None:
+    if not stop or stop.reason == "refusal":
+        return None
+    command, limit = f"outlay resume {state.id}", state.budget.amount
+    if stop.reason == "deadline":
+        return f"{command} --deadline {2 * state.budget.seconds:.0f}s"
+    if stop.reason in _RAISE:
+        return f"{command} {_RAISE[stop.reason]} {2 * getattr(limit, stop.reason):.15g}"
+    return command
+
+
+def _spent(account: Account, seconds: float) -> Spent:
+    parts = msgspec.structs.asdict(Quantity.of(account.spent))
+    return Spent(**parts, unconfirmed_usd=account.unconfirmed / NANO, seconds=round(seconds, 3))
+
+
+def _subtask(state: RunState, ended: events.WorkerEnded) -> SubtaskResult:
+    worker, account = state.workers[ended.worker], state.ledger[ended.worker]
+    return SubtaskResult(
+        id=worker.id,
+        goal=worker.job.goal,
+        status=ended.status,
+        stop_reason=ended.stop_reason,
+        answer=ended.answer,
+        error=ended.error,
+        allocated=Quantity.of(account.allocated),
+        borrowed=Quantity.of(account.borrowed),
+        spent=_spent(account, worker.seconds),
+        reclaimed=Quantity.of(account.reclaimed),
+    )

@@ -1,0 +1,112 @@
+"""The supervisor's loop for one worker: think, act, and judge its claim, until it ends."""
+
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from outlay import events
+from outlay.engine.acting import Actor
+from outlay.engine.assignment import Assignment
+from outlay.engine.delegation import run_children
+from outlay.engine.ending import end_worker, tie_up
+from outlay.engine.seat import Seat
+from outlay.engine.session import Session
+from outlay.engine.stops import LIMITS, Stop
+from outlay.engine.thinking import Thinker
+from outlay.worker_state import WorkerState
+from outlay_protocol.budget import Amount
+
+MOST_BAD_SUBMISSIONS = 3
+
+Review = Callable[[WorkerState], Awaitable[str | None]]
+"""Judges a worker's claim. Returns what to tell the worker if it is not accepted."""
+
+
+async def oversee(
+    session: Session, worker: WorkerState, review: Review | None = None
+) -> events.WorkerEnded:
+    """Take a worker from wherever its events leave it to its end."""
+    if not worker.outcome:
+        stop: Stop | None = Stop("cancelled")
+        with anyio.CancelScope() as session.worker_scopes[worker.id]:
+            if worker.id not in session.cancelled_workers:
+                stop = await _Overseer(session, worker, review).run()
+        del session.worker_scopes[worker.id]
+        end_worker(session.recorder, worker, stop)
+        session.treasury.review()
+    assert worker.outcome
+    return worker.outcome
+
+
+async def consult(
+    session: Session, job: events.Job, brief: str, share: Amount, review: Review | None = None
+) -> events.WorkerEnded:
+    """Hire a worker for one job and oversee it, unless an earlier session already has."""
+    if job.id not in session.state.workers:
+        session.emit(events.Hired(job))
+        session.emit(events.Briefed(job.id, brief))
+    worker = session.state.workers[job.id]
+    if not worker.outcome:
+        session.treasury.allocate({job.id: share})
+    return await oversee(session, worker, review)
+
+
+class _Overseer:
+    def __init__(self, session: Session, worker: WorkerState, review: Review | None) -> None:
+        self._session, self._worker, self._review = session, worker, review
+        self._assignment = Assignment(session, worker)
+        self._seat = Seat(self._assignment)
+        self._thinker = Thinker(self._assignment, self._seat)
+        self._actor = Actor(self._assignment, self._seat)
+
+    async def run(self) -> Stop | None:
+        stop = Stop("deadline")
+        try:
+            with self._session.clock.move_on_at(self._assignment.deadline):
+                await self._work()
+                return None
+        except Stop as raised:
+            stop = raised
+        finally:
+            await self._seat.leave()
+        await self._wrap_up(stop)
+        return stop
+
+    async def _work(self) -> None:
+        worker, actor = self._worker, self._actor
+        while True:
+            if actor.delegations:
+                await self._seat.leave()
+                await run_children(self._assignment, actor, lambda c: oversee(self._session, c))
+            elif worker.unanswered:
+                await actor.act()
+            elif worker.claim and not worker.notes:
+                if await self._accepted():
+                    return
+            else:
+                await self._think()
+
+    async def _think(self) -> None:
+        self._actor.raise_if_stuck()
+        if self._worker.bad_submissions >= MOST_BAD_SUBMISSIONS:
+            raise Stop("stuck", f"It made no valid call of {self._assignment.submit_tool}.")
+        conversation = self._worker.conversation
+        await self._thinker.think()
+        if self._worker.conversation is not conversation:
+            self._actor.repeats.forget()  # It can no longer see the results that it was given.
+
+    async def _accepted(self) -> bool:
+        await self._seat.leave()
+        if self._review and (objection := await self._review(self._worker)):
+            self._session.emit(events.Noted(self._worker.id, objection, "rejected"))
+            self._actor.repeats.forget()
+        return not self._worker.notes
+
+    async def _wrap_up(self, stop: Stop) -> None:
+        worker = self._worker
+        tie_up(self._session.recorder, worker)
+        has_more_to_say = worker.exchanges and not (worker.last_words or worker.claim)
+        works = worker.job.role in ("worker", "repair")
+        if works and has_more_to_say and stop.reason in (*LIMITS, "stuck"):
+            with self._session.clock.move_on_at(self._assignment.wrap_up_by):
+                await self._thinker.wrap_up(stop)

@@ -1,0 +1,37 @@
+"""The three tools that are Outlay's own. They are validated like any other."""
+
+from collections.abc import Collection
+from typing import Annotated
+
+import msgspec
+
+from outlay.plan import Plan, Subtask
+from outlay_workers.contract import InvalidArguments
+from outlay_workers.tools import AnyTool, tool
+
+_Text = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+def plan_submission(tools: Collection[str], finished: Collection[str]) -> AnyTool:
+    @tool(effect="read", host=True)
+    async def submit_plan(subtasks: list[Subtask]) -> str:
+        """Submit the plan."""
+        if fault := Plan(subtasks).fault(tools, finished):
+            raise InvalidArguments(subtasks=fault)
+        return "Received."
+
+    return submit_plan
+
+
+@tool(effect="read", host=True)
+async def submit_verdict(passed: bool, reason: str) -> str:
+    """Submit your verdict. If the claim fails, the reason must say what to fix."""
+    return "Received."
+
+
+@tool(effect="read", host=True)
+async def delegate(goal: _Text) -> str:
+    """Give a large, separate piece of work to a new worker, out of your budget, and get its result.
+    It has your tools but knows only the goal."""
+    # A child can outlive this process, so the engine runs it, and this only reads the goal.
+    return goal

@@ -1,0 +1,99 @@
+"""Gets a plan: from the settings, from a planner, or failing both as one subtask."""
+
+import msgspec
+
+from outlay import events
+from outlay.engine import prompts
+from outlay.engine.overseer import consult
+from outlay.engine.session import Session
+from outlay.engine.stops import Fatal, Stop
+from outlay.money import policy
+from outlay.plan import Plan, Subtask
+from outlay.worker_state import WorkerState
+from outlay_protocol.budget import Amount
+
+WHOLE_TASK = "main"
+
+
+async def make_plan(session: Session) -> None:
+    given = session.settings.plan
+    plan = await _Planner(session).plan() if given is True else None
+    if not plan:
+        plan = given if isinstance(given, Plan) else Plan([Subtask(WHOLE_TASK, session.state.task)])
+        if session.settings.review_plan:
+            if isinstance(verdict := await _show(session, plan), str):
+                raise Stop(
+                    "cancelled", "The plan was sent back, and there is no planner to revise it."
+                )
+            plan = verdict
+    session.emit(events.Planned(_jobs(plan)))
+
+
+async def replan(session: Session) -> bool:
+    """Plan again for the subtasks that failed. Returns whether there is a new plan."""
+    failed = [w.id for w in session.state.plan if w.outcome and w.outcome.status == "failed"]
+    if plan := await _Planner(session).plan():
+        session.emit(events.Planned(_jobs(plan.renamed(session.state.workers)), replaces=failed))
+    return bool(plan)
+
+
+def shares(session: Session, weights: dict[str, float], parts: int) -> dict[str, Amount]:
+    """Set the reserve for a plan of so many parts, and split the rest."""
+    closing_steps = 1 + (parts > 1 and session.settings.verify)
+    session.treasury.reserve = policy.reserve(session.state.ledger.run.free, closing_steps)
+    return policy.split(session.treasury.pool(), weights)
+
+
+class _Planner:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._accepted: Plan | None = None
+
+    async def plan(self) -> Plan | None:
+        session, state = self._session, self._session.state
+        name = "(planner)" if not state.plans else f"(planner {state.plans + 1})"
+        outcome = await consult(
+            session,
+            events.Job(id=name, role="planner", goal="Plan the task"),
+            prompts.planner_brief(state.task, session.tools, state.plan),
+            policy.planner_share(state.ledger.run.free),
+            self._review,
+        )
+        if outcome.stop_reason == "error" and not state.ledger.run.spent.steps:
+            raise Fatal(outcome.error)  # Nothing got through, and no worker would do better.
+        if outcome.status != "completed":
+            return None
+        return self._accepted or _read(outcome.answer)
+
+    async def _review(self, planner: WorkerState) -> str | None:
+        assert planner.claim
+        plan = _read(planner.claim)
+        if self._session.settings.review_plan:
+            if isinstance(verdict := await _show(self._session, plan), str):
+                return prompts.plan_comment(verdict)
+            plan = verdict
+        self._accepted = plan
+        return None
+
+
+async def _show(session: Session, plan: Plan) -> Plan | str:
+    reviewer = session.services.plan_reviewer
+    assert reviewer
+    run = session.state.ledger.run
+    left = run.limit - run.spent
+    pool = left - policy.reserve(left, 1 + (len(plan.subtasks) > 1))
+    with session.clock.stopped("plan review"):
+        verdict = await reviewer(plan, policy.split(pool, {s.id: s.weight for s in plan.subtasks}))
+    if isinstance(verdict, Plan) and (
+        fault := verdict.fault(session.tool_names, session.state.subtasks)
+    ):
+        raise Fatal(f"The edited plan can't be run: {fault}.")
+    return verdict
+
+
+def _read(arguments: str) -> Plan:
+    return msgspec.json.decode(arguments, type=Plan)
+
+
+def _jobs(plan: Plan) -> list[events.Job]:
+    return [events.Job(role="worker", **msgspec.structs.asdict(part)) for part in plan.subtasks]

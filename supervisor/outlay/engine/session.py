@@ -1,0 +1,113 @@
+"""One stretch of a run, from its start or resume to its end: what all its workers share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from outlay import events
+from outlay.approvals import Approver, PlanReviewer
+from outlay.commands import Cancel, Command, Decide, Steer
+from outlay.engine.own_tools import delegate
+from outlay.engine.recorder import Recorder
+from outlay.engine.stops import Stop
+from outlay.engine.treasury import Treasury
+from outlay.money import policy
+from outlay.money.prices import Tariff
+from outlay.permissions import Permissions
+from outlay.repeats import Changes
+from outlay.settings import Check
+from outlay.store.journal import Journal
+from outlay.transports.fair_share import Holder
+from outlay.transports.pool import Pool
+from outlay_workers.tools import AnyTool
+
+if TYPE_CHECKING:
+    from outlay.model.gateway import Gateway
+
+
+@dataclass(frozen=True)
+class Services:
+    """What a supervisor lends to each of its runs."""
+
+    gateway: "Gateway"
+    pool: Pool
+    journal: Journal
+    host_tools: Mapping[str, AnyTool]
+    approver: Approver | None
+    plan_reviewer: PlanReviewer | None
+
+
+class Session:
+    def __init__(
+        self, recorder: Recorder, services: Services, checks: Sequence[Check], output: Any
+    ) -> None:
+        self.recorder, self.services, self.checks, self.output = recorder, services, checks, output
+        self.state, self.clock = recorder.state, recorder.clock
+        self.emit, self.commit = recorder.emit, recorder.commit
+        self.settings = self.state.settings
+        self.permissions = Permissions(self.settings)
+        self.tools = self.permissions.offered(self.state.tools)
+        self.may_delegate = self.settings.delegate and bool(
+            self.permissions.offered([delegate.spec])
+        )
+        self.tool_names = [tool.name for tool in self.tools] + [delegate.name] * self.may_delegate
+        self.treasury = Treasury(recorder, self._on_stall)
+        self.holder = Holder(self.state.tenant, self.state.id)
+        self.slots = anyio.Semaphore(self.settings.workers, fast_acquire=True)
+        self.changes = Changes()
+
+        self.deadline = self.state.budget.seconds
+        self.reserve_time = policy.reserve_time(max(self.deadline - self.clock.now(), 0))
+
+        self.scope = anyio.CancelScope()
+        self.halted: Stop | None = None
+        self.parked = self.paused = False
+        self.cancelled_workers: set[str] = set()
+        self.worker_scopes: dict[str, anyio.CancelScope] = {}
+        self.tool_scopes: dict[str, anyio.CancelScope] = {}
+
+    def tariff(self, model: str) -> Tariff:
+        return self.services.gateway.tariff(model, self.settings.price_of(model))
+
+    def redact(self, text: str) -> str:
+        return self.services.gateway.redact(text)
+
+    def halt(self, stop: Stop, *, parked: bool = False) -> None:
+        """End the run now, with no more model calls."""
+        if not self.halted:
+            self.halted, self.parked = stop, parked
+            self.scope.cancel()
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self.clock.set_stopped("paused", paused)
+        self.recorder.changed.send()
+
+    async def until_unpaused(self) -> None:
+        await self.recorder.changed.until(lambda: not self.paused)
+
+    def obey(self, command: Command) -> None:
+        match command:
+            case Cancel(None):
+                self.halt(Stop("cancelled"))
+            case Cancel(str(worker)):
+                self.cancelled_workers.add(worker)
+                if scope := self.worker_scopes.get(worker):
+                    scope.cancel()
+                self.recorder.changed.send()
+            case Steer(text, worker, interrupt):
+                self.emit(events.Steered(self.redact(text), worker))
+                for name, scope in self.tool_scopes.items():
+                    if interrupt and worker in (None, name):
+                        scope.cancel()
+            case Decide(approval, decision) if approval in self.state.approvals:
+                asker = self.state.approvals[approval].worker
+                self.emit(events.ApprovalDecided(asker, approval, decision))
+                self.clock.set_stopped("person", False)
+
+    def _on_stall(self, stalled: bool) -> None:
+        self.clock.set_stopped("person", stalled)
+        if stalled and not self.services.approver:
+            self.halt(Stop("approval"))

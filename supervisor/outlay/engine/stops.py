@@ -1,0 +1,38 @@
+"""Why a worker or a run ends before it is done."""
+
+from outlay_protocol.result import StopReason
+
+LIMITS: tuple[StopReason, ...] = ("usd", "tokens", "steps", "tool_calls", "deadline", "tenant")
+
+EXPLANATIONS: dict[StopReason, str] = {
+    "done": "it was done",
+    "usd": "the money ran out",
+    "tokens": "the tokens ran out",
+    "steps": "the steps ran out",
+    "tool_calls": "the tool calls ran out",
+    "deadline": "the time ran out",
+    "tenant": "the tenant's cap was reached",
+    "stuck": "it was stuck",
+    "unverified": "the work did not pass verification",
+    "refusal": "the model refused",
+    "error": "of an error",
+    "approval": "it is waiting for approval",
+    "cancelled": "it was cancelled",
+}
+
+
+class Stop(Exception):
+    """Ends one worker."""
+
+    def __init__(self, reason: StopReason, detail: str | None = None) -> None:
+        super().__init__(reason, detail)
+        self.reason: StopReason = reason
+        self.detail = detail
+
+
+class Blocked(Stop):
+    """A subtask that it depends on failed, for this reason."""
+
+
+class Fatal(Exception):
+    """Ends the run, since no worker could do any better."""

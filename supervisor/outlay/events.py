@@ -1,0 +1,254 @@
+"""Every fact about a run. The journal stores these as JSON, so they are a stored format:
+a field may be added with a default, but renaming or removing one needs a migration.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+import msgspec
+
+from outlay.approvals import ApprovalRequest, Decision
+from outlay.money.prices import Usage
+from outlay.settings import Settings
+from outlay_protocol.budget import Amount, Budget
+from outlay_protocol.messages import Effect, FileChange, ToolSpec
+from outlay_protocol.result import Result, Status, StopReason
+
+Role = Literal["planner", "worker", "closer", "verifier", "repair"]
+Purpose = Literal["work", "wrap_up", "summary"]
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+class Event(msgspec.Struct, kw_only=True, tag=_snake_case):
+    seq: int = 0
+    """Its place in the run, from 1."""
+    at: float = 0.0
+    """Unix time."""
+    elapsed: float = 0.0
+    """The run's running time so far."""
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class RunStarted(Event):
+    run_id: str
+    task: str
+    tenant: str
+    budget: Budget
+    settings: Settings
+    tools: list[ToolSpec]
+    trace_id: str
+    span_id: str
+
+
+class RunResumed(Event):
+    budget: Budget
+    settings: Settings
+    tools: list[ToolSpec]
+    changed_tools: list[str]
+    reopened: list[str]
+    """Workers that had stopped, and now carry on."""
+    new_round: bool
+    """The answer is to be written and verified afresh."""
+
+
+class RunEnded(Event):
+    result: Result
+    parked: bool = False
+    """Its supervisor shut down, and will resume it when it starts again."""
+
+
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    """What one worker is for."""
+
+    id: str
+    role: Role
+    goal: str
+    parent: str | None = None
+    weight: float = 1.0
+    after: list[str] = []
+    done_when: str | None = None
+    tools: list[str] | None = None
+    call_id: str | None = None
+    """The parent's `delegate` call that it answers."""
+
+
+class Planned(Event):
+    subtasks: list[Job]
+    replaces: list[str] = []
+
+
+class Hired(Event):
+    """A worker that is no subtask: a planner, closer, verifier, repairer or delegated child."""
+
+    job: Job
+
+
+class Steered(Event):
+    text: str
+    worker: str | None
+
+
+class Checked(Event):
+    """A code check or a verifier has judged a claim."""
+
+    by: str
+    subject: str | None
+    """The subtask, or None for the final answer."""
+    passed: bool | None
+    reason: str
+
+
+class Alert(Event):
+    scope: Literal["run", "tenant"]
+    level: Literal["warning", "exhausted"]
+    message: str
+
+
+class WorkerEvent(Event):
+    worker: str
+
+
+class Allocated(WorkerEvent):
+    amount: Amount
+
+
+class Borrowed(WorkerEvent):
+    amount: Amount
+
+
+class Reclaimed(WorkerEvent):
+    amount: Amount
+    to_pool: bool = False
+
+
+class Briefed(WorkerEvent):
+    """The worker's first message, or news that the results it was given have changed."""
+
+    text: str
+    inputs: str = ""
+    """A digest of those results."""
+
+
+class Noted(WorkerEvent):
+    """Something that the worker will be told on its next turn."""
+
+    text: str
+    kind: Literal["nudge", "stuck", "rejected"]
+
+
+class Waiting(WorkerEvent):
+    on: Literal["budget", "tenant", "child", "person", "host"]
+
+
+class ModelCalled(WorkerEvent):
+    """One attempt is about to leave. Its `seq` names the hold."""
+
+    turn: int
+    purpose: Purpose
+    model: str
+    max_tokens: int
+    held: Amount
+
+
+class ModelReplied(WorkerEvent):
+    """The attempt is over, however it went, and its hold is settled."""
+
+    hold: int
+    cost: Amount
+    unconfirmed: int = 0
+    """The nano-dollars of `cost` that are a worst case."""
+    usage: Usage = Usage()
+    stop_reason: str | None = None
+    response_id: str | None = None
+    error: str | None = None
+    retryable: bool = False
+    content: list[dict[str, Any]] = []
+    kept: bool = False
+    """The reply was usable, and takes effect."""
+    sent: list[str] = []
+    """The text that followed the tool results in the request."""
+    notes_read: int = 0
+
+
+class Compacted(WorkerEvent):
+    """The worker carries on in a fresh conversation."""
+
+    summary: str
+    reason: Literal["context", "cost", "too_long", "tools_changed"]
+
+
+class ToolStarted(WorkerEvent):
+    call_id: str
+    tool: str
+    effect: Effect
+    counted: bool
+    """It uses up one of the budget's tool calls."""
+    change: FileChange | None = None
+
+
+class ToolEnded(WorkerEvent):
+    """A call has its result. One that was refused never started."""
+
+    call_id: str
+    tool: str
+    result: str
+    seen: dict[str, str] = {}
+
+
+class ApprovalRequested(WorkerEvent):
+    call_id: str
+    request: ApprovalRequest
+    subject: str
+
+
+class ApprovalDecided(WorkerEvent):
+    approval: str
+    decision: Decision
+
+
+class WorkerKilled(WorkerEvent):
+    reason: str
+
+
+class WorkerEnded(WorkerEvent):
+    status: Status
+    stop_reason: StopReason
+    answer: str
+    error: str | None = None
+
+
+AnyEvent = (
+    RunStarted
+    | RunResumed
+    | RunEnded
+    | Planned
+    | Hired
+    | Steered
+    | Checked
+    | Alert
+    | Allocated
+    | Borrowed
+    | Reclaimed
+    | Briefed
+    | Noted
+    | Waiting
+    | ModelCalled
+    | ModelReplied
+    | Compacted
+    | ToolStarted
+    | ToolEnded
+    | ApprovalRequested
+    | ApprovalDecided
+    | WorkerKilled
+    | WorkerEnded
+)
+
+encode = msgspec.json.Encoder().encode
+decode: Callable[[bytes], AnyEvent] = msgspec.json.Decoder(AnyEvent).decode

@@ -1,0 +1,1 @@
+"""Requests to the model, and what comes back."""

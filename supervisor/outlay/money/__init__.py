@@ -1,0 +1,1 @@
+"""Accounts, prices, and the rules that move budget about. Nothing here does I/O."""

@@ -1,0 +1,158 @@
+"""What a call cost, and the most that it could."""
+
+import math
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import msgspec
+
+from outlay_protocol.errors import UsageError
+
+_REGIONAL_PERCENT = 110
+_UNPINNED_REGIONS = (None, "", "global", "not_available")
+
+
+class Price(msgspec.Struct, frozen=True):
+    """Dollars per million tokens. Cache writes cost 1.25 times `input`."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    """The price of `input` unless stated: no discount is assumed."""
+
+    def __post_init__(self) -> None:
+        for rate in (self.input, self.output, self.cache_read or 0):
+            if not (isinstance(rate, int | float) and 0 <= rate < math.inf):
+                raise UsageError(f"A price must be a number, zero or more, not {rate!r}.")
+
+
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Token counts that don't overlap."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    regional: bool = False
+    fast: bool = False
+
+    @property
+    def prompt(self) -> int:
+        return self.input + self.cache_read + self.cache_write + self.cache_write_1h
+
+    @classmethod
+    def reported(cls, usage: dict[str, Any]) -> "Usage":
+        """Read the API's usage object, where the count of cache writes includes both lifetimes."""
+
+        def count(counts: dict[str, Any], name: str) -> int:
+            return max(int(counts.get(name) or 0), 0)
+
+        lifetimes = usage.get("cache_creation") or {}
+        hourly = count(lifetimes, "ephemeral_1h_input_tokens")
+        brief = count(lifetimes, "ephemeral_5m_input_tokens")
+        return cls(
+            input=count(usage, "input_tokens"),
+            output=count(usage, "output_tokens"),
+            cache_read=count(usage, "cache_read_input_tokens"),
+            cache_write=max(brief, count(usage, "cache_creation_input_tokens") - hourly),
+            cache_write_1h=hourly,
+            regional=usage.get("inference_geo") not in _UNPINNED_REGIONS,
+            fast=usage.get("speed") == "fast",
+        )
+
+
+class _Rates(NamedTuple):
+    """Pico-dollars a token, for prompts of more than `above` tokens."""
+
+    above: int
+    input: int
+    output: int
+    cache_read: int
+    cache_write: int
+    cache_write_1h: int
+
+
+@dataclass(frozen=True)
+class Tariff:
+    model: str
+    tiers: tuple[_Rates, ...]
+    context_window: int | None
+    always_regional: bool = False
+
+    def cost(self, usage: Usage) -> int:
+        """In nano-dollars, rounded up."""
+        rates = [tier for tier in self.tiers if usage.prompt > tier.above][-1]
+        pico = (
+            usage.input * rates.input
+            + usage.output * rates.output
+            + usage.cache_read * rates.cache_read
+            + usage.cache_write * rates.cache_write
+            + usage.cache_write_1h * rates.cache_write_1h
+        )
+        percent = _REGIONAL_PERCENT if usage.regional or self.always_regional else 100
+        return -(-pico * percent * (2 if usage.fast else 1) // 100_000)
+
+    def worst(self, prompt: int, output: int, *, caching: bool) -> int:
+        """With no cache hit, and the regional surcharge, which a workspace can apply unasked."""
+        dearest_input, dearest_output = self._dearest(prompt, caching)
+        return -(-(prompt * dearest_input + output * dearest_output) * _REGIONAL_PERCENT // 100_000)
+
+    def affordable_output(self, nano_usd: int, prompt: int, *, caching: bool) -> float:
+        """The most output whose worst case, with the prompt's, fits."""
+        dearest_input, dearest_output = self._dearest(prompt, caching)
+        room = nano_usd * 100_000 // _REGIONAL_PERCENT - prompt * dearest_input
+        return room // dearest_output if dearest_output else math.inf
+
+    def _dearest(self, prompt: int, caching: bool) -> tuple[int, int]:
+        reachable = [tier for tier in self.tiers if prompt > tier.above]
+        return (
+            max(max(t.input, t.cache_read, t.cache_write if caching else 0) for t in reachable),
+            max(tier.output for tier in reachable),
+        )
+
+
+def tariff(
+    model: str, price: Price | None = None, provider: str = "anthropic", regional: bool = False
+) -> Tariff:
+    """The stated price, or else genai-prices'. A model with neither is refused."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    try:
+        _, listed = get_snapshot().find_provider_model(model, None, provider, None)
+    except LookupError:
+        listed = None
+    window = listed.context_window if listed else None
+    if price:
+        stated = _rates(-1, price.input, price.output, price.cache_read, None, None)
+        return Tariff(model, (stated,), window, regional)
+    prices = listed.get_prices(datetime.now(UTC)) if listed else None
+    if prices is None or prices.input_mtok is None or prices.output_mtok is None:
+        raise UsageError(
+            f"No price is known for the model {model!r}: check its name, or give dollars per"
+            f" million tokens with --price IN,OUT (from Python, prices=)."
+        )
+    kinds = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+    rates = [getattr(prices, f"{kind}_mtok") for kind in kinds]
+    starts = {-1} | {tier.start for rate in rates for tier in getattr(rate, "tiers", ())}
+    tiers = (
+        _rates(start, *(_rate_above(start, rate) for rate in rates)) for start in sorted(starts)
+    )
+    return Tariff(model, tuple(tiers), window, regional)
+
+
+def _rate_above(start: int, rate: Any) -> Any:
+    if not hasattr(rate, "tiers"):
+        return rate
+    return [rate.base, *(tier.price for tier in rate.tiers if tier.start <= start)][-1]
+
+
+def _rates(above: int, *per_million: float | Decimal | None) -> _Rates:
+    fresh, output, read, write, hourly = (
+        None if rate is None else math.ceil(Decimal(str(rate)) * 10**6) for rate in per_million
+    )
+    assert fresh is not None and output is not None
+    read = fresh if read is None else read
+    return _Rates(above, fresh, output, read, write or -(-fresh * 5 // 4), hourly or 2 * fresh)

@@ -1,0 +1,1 @@
+"""What outlives a process: events, tenants, approvals, and who owns each run."""

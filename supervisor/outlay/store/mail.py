@@ -1,0 +1,82 @@
+"""Carries people's commands and decisions to whichever process owns a run, now or later."""
+
+import sqlite3
+import time
+
+import msgspec
+
+from outlay.approvals import ApprovalRequest, Decision
+from outlay.commands import Command, Decide
+from outlay.concurrency import Pulse
+from outlay.errors import Conflict
+from outlay.store.database import Database
+
+
+class Mail:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.posted = Pulse()
+
+    async def send(self, run_id: str, command: Command) -> None:
+        await self._database.write(lambda connection: _post(connection, run_id, command))
+        self.posted.send()
+
+    async def approvals(
+        self, *, tenant: str | None = None, run_id: str | None = None
+    ) -> list[ApprovalRequest]:
+        """The requests that await a decision, newest first."""
+        rows = await self._database.read(
+            lambda connection: connection.execute(
+                "SELECT request FROM approvals JOIN runs ON runs.id = run"
+                " WHERE NOT decided AND expires > ? AND tenant = coalesce(?, tenant)"
+                " AND run = coalesce(?, run) ORDER BY approvals.rowid DESC",
+                (time.time(), tenant, run_id),
+            ).fetchall()
+        )
+        return [msgspec.json.decode(request, type=ApprovalRequest) for (request,) in rows]
+
+    async def decide(self, approval: str, decision: Decision, *, tenant: str | None = None) -> str:
+        """Record the first decision on a request, and return its run's id."""
+
+        def record(connection: sqlite3.Connection) -> str:
+            row = connection.execute(
+                "SELECT run, expires FROM approvals JOIN runs ON runs.id = run"
+                " WHERE approvals.id = ? AND NOT decided AND tenant = coalesce(?, tenant)",
+                (approval, tenant),
+            ).fetchone()
+            if not row:
+                raise Conflict(
+                    f"No request {approval!r} awaits a decision: see `outlay approvals`."
+                )
+            if decision.approved and row[1] <= time.time():
+                raise Conflict(f"The request {approval} has expired, and so is denied.")
+            connection.execute("UPDATE approvals SET decided = 1 WHERE id = ?", (approval,))
+            _post(connection, row[0], Decide(approval, decision))
+            return str(row[0])
+
+        run_id = await self._database.write(record)
+        self.posted.send()
+        return run_id
+
+    async def waiting_for(self, owner: str) -> list[tuple[int, str, Command]]:
+        """Each letter's id, run and command. They stay until `discard`, so none can be lost."""
+        rows = await self._database.read(
+            lambda connection: connection.execute(
+                "SELECT inbox.id, run, command FROM inbox CROSS JOIN runs ON runs.id = run"
+                " WHERE owner = ? ORDER BY inbox.id",
+                (owner,),
+            ).fetchall()
+        )
+        decode = msgspec.json.Decoder(Command).decode
+        return [(letter, run, decode(command)) for letter, run, command in rows]
+
+    async def discard(self, letter: int) -> None:
+        await self._database.write(
+            lambda connection: connection.execute("DELETE FROM inbox WHERE id = ?", (letter,))
+        )
+
+
+def _post(connection: sqlite3.Connection, run_id: str, command: Command) -> None:
+    connection.execute(
+        "INSERT INTO inbox (run, command) VALUES (?, ?)", (run_id, msgspec.json.encode(command))
+    )

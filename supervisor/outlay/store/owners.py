@@ -1,0 +1,77 @@
+"""Tells a live owner of runs from a dead one.
+
+Each holds a lock on a file of its own, which the kernel lets go of however the process ends.
+Unlike a process id, that can't be reused, and works across containers that share the folder.
+"""
+
+import fcntl
+import os
+import secrets
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from outlay.errors import JournalError
+from outlay.store import holds
+
+
+class Owners:
+    def __init__(self, journal: Path | None) -> None:
+        self._folder = journal and journal.with_name(f"{journal.name}-owners")
+        self._here: set[str] = set()
+
+    @contextmanager
+    def register(self) -> Iterator[str]:
+        owner = secrets.token_hex(8)
+        lock = self._lock(owner)
+        self._here.add(owner)
+        try:
+            yield owner
+        finally:
+            self._here.remove(owner)
+            if self._folder and lock is not None:
+                (self._folder / owner).unlink(missing_ok=True)
+                os.close(lock)
+
+    def alive(self, owner: str) -> bool:
+        if owner in self._here or not self._folder:
+            return owner in self._here
+        try:
+            with (self._folder / owner).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            return False
+        (self._folder / owner).unlink(missing_ok=True)
+        return False
+
+    def bury_dead(self, connection: sqlite3.Connection) -> None:
+        """Free the runs of every dead owner, and settle their holds."""
+        owners = connection.execute("SELECT DISTINCT owner FROM runs WHERE owner IS NOT NULL")
+        for (owner,) in owners.fetchall():
+            if not self.alive(owner):
+                runs = connection.execute("SELECT id FROM runs WHERE owner = ?", (owner,))
+                for (run,) in runs.fetchall():
+                    disown(connection, run)
+
+    def _lock(self, owner: str) -> int | None:
+        if not self._folder:
+            return None
+        try:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            lock = os.open(self._folder / owner, os.O_CREAT | os.O_RDWR, 0o600)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError as error:
+            raise JournalError(f"Can't take a lock in {self._folder} ({error}).") from error
+        return lock
+
+
+def disown(connection: sqlite3.Connection, run: str) -> None:
+    holds.abandon(connection, run)
+    connection.execute(
+        "UPDATE runs SET owner = NULL,"
+        " status = CASE status WHEN 'running' THEN 'interrupted' ELSE status END WHERE id = ?",
+        (run,),
+    )

@@ -1,0 +1,69 @@
+"""The journal's tables. Each entry takes a journal from one format version to the next."""
+
+MIGRATIONS = [
+    """
+    CREATE TABLE runs (
+        id TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        task TEXT NOT NULL,
+        created REAL NOT NULL,
+        updated REAL NOT NULL,
+        status TEXT NOT NULL,
+        stop_reason TEXT,
+        limit_nano_usd INTEGER NOT NULL DEFAULT 0,
+        spent_nano_usd INTEGER NOT NULL DEFAULT 0,
+        result BLOB,
+        owner TEXT,
+        service TEXT,
+        idempotency_key TEXT,
+        UNIQUE (tenant, idempotency_key)
+    );
+    CREATE INDEX runs_by_tenant ON runs (tenant, created);
+    CREATE INDEX runs_by_owner ON runs (owner) WHERE owner IS NOT NULL;
+    CREATE INDEX runs_by_service ON runs (service, status) WHERE service IS NOT NULL;
+
+    CREATE TABLE events (
+        run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
+        seq INTEGER NOT NULL,
+        body BLOB NOT NULL,
+        PRIMARY KEY (run, seq)
+    );
+    CREATE TABLE approvals (
+        id TEXT PRIMARY KEY,
+        run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
+        expires REAL NOT NULL,
+        request BLOB NOT NULL,
+        decided INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE TABLE inbox (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
+        command BLOB NOT NULL
+    );
+
+    CREATE TABLE tenants (
+        name TEXT PRIMARY KEY,
+        nano_usd INTEGER,
+        per TEXT NOT NULL DEFAULT 'month',
+        runs_per_minute INTEGER,
+        runs_at_once INTEGER,
+        warned_in TEXT
+    );
+    INSERT INTO tenants (name) VALUES ('default');
+    CREATE TABLE holds (
+        run TEXT NOT NULL,
+        worker TEXT NOT NULL,
+        tenant TEXT NOT NULL,
+        day TEXT NOT NULL,
+        nano_usd INTEGER NOT NULL,
+        sent INTEGER NOT NULL,
+        PRIMARY KEY (run, worker)
+    ) WITHOUT ROWID;
+    CREATE TABLE spend (
+        tenant TEXT NOT NULL,
+        day TEXT NOT NULL,
+        nano_usd INTEGER NOT NULL,
+        PRIMARY KEY (tenant, day)
+    ) WITHOUT ROWID;
+    """,
+]

@@ -1,0 +1,1 @@
+"""Spans, metrics and log lines, all read off the event stream."""

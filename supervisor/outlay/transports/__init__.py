@@ -1,0 +1,1 @@
+"""Where workers run, and the pool that shares them out."""

@@ -1,0 +1,64 @@
+"""What every transport provides."""
+
+import contextlib
+from typing import Protocol
+
+import anyio
+
+from outlay_protocol.errors import Disconnected, OutlayError, ProtocolError
+from outlay_protocol.mailbox import SupervisorEnd
+from outlay_protocol.messages import Halt, Ready
+
+GRACE_SECONDS = 0.1
+"""How long a worker that was asked to stop has before it is killed."""
+_START_SECONDS = 120.0
+
+
+class WorkerUnavailable(OutlayError):
+    """No worker could be started."""
+
+
+class Link(Protocol):
+    """One live worker."""
+
+    @property
+    def mailbox(self) -> SupervisorEnd: ...
+
+    async def kill(self) -> str:
+        """Ask, wait briefly, then end it and all that it started. It can't be cancelled.
+
+        Returns how the worker ended, if that is known.
+        """
+
+
+class Transport(Protocol):
+    spares: int
+    """How many workers to keep started ahead of need."""
+    reuses: bool
+    """Whether a worker is kept for the next assignment."""
+
+    async def start(self) -> Link:
+        """A worker that is ready for `Assign`. Raises `WorkerUnavailable`."""
+
+
+async def until_ready(link: Link) -> Link:
+    """Wait for a new worker's first message, and kill the worker unless that says all is well."""
+    problem = f"it did not start within {_START_SECONDS:g} s"
+    try:
+        with anyio.move_on_after(_START_SECONDS):
+            first = await link.mailbox.receive()
+            if first == Ready():
+                return link
+            problem = getattr(first, "error", None) or "it spoke out of turn"
+    except (Disconnected, ProtocolError) as error:
+        problem = str(error)
+    except BaseException:
+        await link.kill()
+        raise
+    ending = await link.kill()
+    raise WorkerUnavailable(f"A worker can't start: {problem or ending}")
+
+
+async def ask_to_halt(mailbox: SupervisorEnd) -> None:
+    with contextlib.suppress(Disconnected, ProtocolError):
+        await mailbox.send(Halt())
