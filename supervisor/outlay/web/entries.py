@@ -1,0 +1,259 @@
+"""A run's events, cut down to what the page draws. Money is in nano-dollars.
+
+Each event is translated on its own, so following a run needs no state on the server.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+
+from outlay import events
+from outlay.engine.stops import EXPLANATIONS
+from outlay.model.request import text_of
+from outlay.telemetry.providers import trace_link
+from outlay.worker_state import substance
+from outlay_protocol.budget import Amount, Budget
+from outlay_protocol.envelope import decode_envelope
+from outlay_protocol.result import Status, StopReason
+from outlay_protocol.text import printable
+
+LONGEST_EXCERPT = 2_000
+
+
+class Entry(msgspec.Struct, tag=str.lower, omit_defaults=True):
+    time: float
+    """The run's running time."""
+
+
+class Began(Entry):
+    task: str
+    trace_url: str
+
+
+class Budgeted(Entry):
+    """The run starts or resumes, with these totals."""
+
+    limit: Amount
+    seconds: float
+    reopened: list[str]
+
+
+class Finished(Entry):
+    status: Status
+    stop_reason: StopReason
+    because: str
+    answer: str
+    error: str
+    verified: bool | None
+    changed_files: list[str]
+
+
+class Replaced(Entry):
+    workers: list[str]
+
+
+class Noted(Entry):
+    worker: str | None
+    kind: Literal["killed", "warning", "passed", "person", "summary"]
+    text: str
+
+
+class WorkerEntry(Entry):
+    worker: str
+
+
+class Joined(WorkerEntry):
+    role: events.Role
+    goal: str
+    parent: str | None
+    after: list[str]
+
+
+class Moved(WorkerEntry):
+    kind: Literal["allocated", "borrowed", "reclaimed"]
+    amount: Amount
+    to_pool: bool = False
+
+
+class Waited(WorkerEntry):
+    on: str
+
+
+class Called(WorkerEntry):
+    turn: int
+    purpose: events.Purpose
+    model: str
+    held: int
+
+
+class ToolCall(msgspec.Struct):
+    id: str
+    tool: str
+    arguments: str
+
+
+class Replied(WorkerEntry):
+    cost: Amount
+    unconfirmed: int
+    said: str
+    calls: list[ToolCall]
+    error: str
+
+
+class Started(WorkerEntry):
+    call: str
+    counted: bool
+
+
+class Answered(WorkerEntry):
+    call: str
+    problem: str | None
+    result: str
+
+
+class Ended(WorkerEntry):
+    status: Status
+    stop_reason: StopReason
+    because: str
+    answer: str
+    error: str
+
+
+AnyEntry = (
+    Began
+    | Budgeted
+    | Finished
+    | Replaced
+    | Noted
+    | Joined
+    | Moved
+    | Waited
+    | Called
+    | Replied
+    | Started
+    | Answered
+    | Ended
+)
+
+
+def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
+    time = event.elapsed
+    match event:
+        case events.RunStarted():
+            yield Began(time, _whole(event.task), trace_link(event.trace_id))
+            yield _budgeted(time, event.budget, [])
+        case events.RunResumed():
+            yield _budgeted(time, event.budget, event.reopened)
+        case events.RunEnded(result=result):
+            yield Finished(
+                time,
+                result.status,
+                result.stop_reason,
+                EXPLANATIONS[result.stop_reason],
+                _whole(result.answer),
+                _excerpt(result.error),
+                result.verified,
+                [printable(path) for path in result.changed_files],
+            )
+        case events.Planned():
+            yield Replaced(time, event.replaces)
+            yield from (_joined(time, job) for job in event.subtasks)
+        case events.Hired():
+            yield _joined(time, event.job)
+        case events.Allocated():
+            yield Moved(time, event.worker, "allocated", event.amount)
+        case events.Borrowed():
+            yield Moved(time, event.worker, "borrowed", event.amount)
+        case events.Reclaimed():
+            yield Moved(time, event.worker, "reclaimed", event.amount, event.to_pool)
+        case events.Waiting():
+            yield Waited(time, event.worker, event.on)
+        case events.ModelCalled():
+            model, held = printable(event.model), event.held.nano_usd
+            yield Called(time, event.worker, event.turn, event.purpose, model, held)
+        case events.ModelReplied():
+            yield _replied(event)
+        case events.ToolStarted():
+            yield Started(time, event.worker, event.call_id, event.counted)
+        case events.ToolEnded():
+            yield _answered(event)
+        case events.WorkerEnded():
+            yield Ended(
+                time,
+                event.worker,
+                event.status,
+                event.stop_reason,
+                EXPLANATIONS[event.stop_reason],
+                _excerpt(event.answer),
+                _excerpt(event.error),
+            )
+        case _ if note := _noted(event):
+            yield msgspec.structs.replace(note, text=_excerpt(note.text))
+
+
+def _noted(event: events.AnyEvent) -> Noted | None:
+    time = event.elapsed
+    match event:
+        case events.WorkerKilled():
+            return Noted(time, event.worker, "killed", f"Killed, because {event.reason}")
+        case events.Noted(kind="stuck"):
+            return Noted(time, event.worker, "warning", "Going in circles, and warned")
+        case events.Compacted():
+            return Noted(time, event.worker, "summary", "Carries on from a summary")
+        case events.Steered():
+            return Noted(time, event.worker, "person", f"Instruction: {event.text}")
+        case events.ApprovalDecided(decision=decision):
+            verdict = "Approved" if decision.approved else "Denied"
+            if decision.approved and decision.arguments is not None:
+                verdict += f" with the arguments {json.dumps(decision.arguments)}"
+            text = f"{verdict}: {decision.reason}" if decision.reason else verdict
+            return Noted(time, event.worker, "person", text)
+        case events.Checked(passed=bool(passed)):
+            subject = f"{event.by}: {'the work' if event.subject else 'the answer'}"
+            if passed:
+                return Noted(time, event.subject, "passed", f"{subject} passes")
+            return Noted(time, event.subject, "warning", f"{subject} fails: {event.reason}")
+        case events.Alert():
+            return Noted(time, None, "warning", event.message)
+    return None
+
+
+def _budgeted(time: float, budget: Budget, reopened: list[str]) -> Budgeted:
+    return Budgeted(time, budget.amount, budget.seconds, reopened)
+
+
+def _joined(time: float, job: events.Job) -> Joined:
+    return Joined(time, job.id, job.role, _excerpt(job.goal), job.parent, job.after)
+
+
+def _replied(event: events.ModelReplied) -> Replied:
+    calls = [
+        ToolCall(
+            block["id"],
+            _excerpt(block["name"]),
+            _excerpt(msgspec.json.format(msgspec.json.encode(block["input"]), indent=0).decode()),
+        )
+        for block in event.content
+        if event.kept and block["type"] == "tool_use"
+    ]
+    said, error = _excerpt(text_of(event.content)), _excerpt(event.error)
+    return Replied(event.elapsed, event.worker, event.cost, event.unconfirmed, said, calls, error)
+
+
+def _answered(event: events.ToolEnded) -> Answered:
+    envelope = decode_envelope(event.result)
+    problem = None if envelope.status == "success" else envelope.error_type or envelope.status
+    result = _excerpt(substance(envelope))
+    return Answered(event.elapsed, event.worker, event.call_id, problem, result)
+
+
+def _whole(text: str) -> str:
+    return printable(text.replace("\r\n", "\n"))
+
+
+def _excerpt(text: str | None) -> str:
+    text = text or ""
+    rest = len(text) - LONGEST_EXCERPT
+    return _whole(text[:LONGEST_EXCERPT]) + (f"\n… and {rest:,} more characters" * (rest > 0))

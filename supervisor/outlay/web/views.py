@@ -1,0 +1,68 @@
+"""What a run looks like now, and what has happened in it since the reader last asked."""
+
+import time
+
+import msgspec
+
+from outlay.store.journal import Journal, Standing
+from outlay.web.entries import AnyEntry, entries_of
+from outlay_protocol.messages import Effect
+from outlay_protocol.text import printable
+
+
+class Question(msgspec.Struct):
+    """A call that awaits a decision."""
+
+    id: str
+    worker: str
+    tool: str
+    effect: Effect
+    description: str
+    """The exact arguments or diff, which is never shortened."""
+    expires: float
+
+
+class View(msgspec.Struct, kw_only=True):
+    run_id: str
+    tenant: str
+    created: float
+    status: Standing
+    elapsed: float
+    """Running time. It moves on between events."""
+    questions: list[Question]
+    entries: list[AnyEntry]
+    seq: int
+    """Ask with this as `after` to get what follows."""
+    more: bool
+    """What follows is there already."""
+
+
+async def view(journal: Journal, run_id: str, after: int = 0) -> View:
+    """Reads one page of events at most, so its cost doesn't grow with the run."""
+    # The status comes first, so that the entries are never older than it.
+    record = await journal.record(run_id)
+    # From one event back, which tells the time when nothing is new.
+    page = await journal.page(run_id, max(after - 1, 0))
+    seq = page[-1].seq if page else after
+    elapsed = page[-1].elapsed if page else 0.0
+    more = await journal.database.read(
+        lambda connection: connection.execute(
+            "SELECT 1 FROM events WHERE run = ? AND seq > ?", (run_id, seq)
+        ).fetchone()
+    )
+    if page and record.status == "running" and not more:
+        elapsed += max(time.time() - page[-1].at, 0)
+    return View(
+        run_id=run_id,
+        tenant=printable(record.tenant),
+        created=record.created,
+        status=record.status,
+        elapsed=elapsed,
+        questions=[
+            Question(each.id, each.worker, each.tool, each.effect, each.description, each.expires)
+            for each in reversed(await journal.mail.approvals(run_id=run_id))
+        ],
+        entries=[entry for event in page if event.seq > after for entry in entries_of(event)],
+        seq=seq,
+        more=bool(more),
+    )
