@@ -84,15 +84,19 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         with anyio.move_on_after(seconds):
             await self._changed.until(lambda: not self.runs and not self._admitting)
 
+    def check(self, task: str, budget: Budget, options: Options) -> Settings:
+        settings = self._settings.updated(options)
+        preflight.check_settings(settings, self.tools, self.services, *self._code_in(options))
+        preflight.check_budget(task, budget, settings, self.tools, self.services)
+        return settings
+
     async def start(
         self, task: str, budget: Budget, tenant: str, idempotency_key: str | None, options: Options
     ) -> Run:
         task = self.services.gateway.redact(check_text("task", task))
         if not isinstance(budget, Budget):
             raise UsageError(f"The budget must be a Budget, such as Budget(usd=1), not {budget!r}.")
-        settings, (checks, output) = self._settings.updated(options), self._code_in(options)
-        preflight.check_settings(settings, self.tools, self.services, checks, output)
-        preflight.check_budget(task, budget, settings, self.tools, self.services)
+        settings, (checks, output) = self.check(task, budget, options), self._code_in(options)
         with self._admission():
             root = start_root(self._telemetry.tracer)
             terms = task, tenant, budget, settings, self.tools

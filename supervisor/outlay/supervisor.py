@@ -160,6 +160,15 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         """Answer a request, and return its run's id. Only the first answer counts."""
         return await self.journal.mail.decide(approval, decision, tenant=tenant)
 
+    def check(self, budget: Budget) -> None:
+        """Raise `UsageError` if no run could start with these settings, within `budget`."""
+        self._open.check("", budget, {})
+
+    @property
+    def settings(self) -> Settings:
+        """Those of a run that is given no options of its own."""
+        return self._settings
+
     @property
     def journal(self) -> Journal:
         return self._open.services.journal
