@@ -7,7 +7,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from outlay_workers.credentials import SECRET_FOLDERS, is_secret_file, private_places
+from outlay_workers.credentials import (
+    SECRET_FOLDERS,
+    is_secret_file,
+    places_of_other_tenants,
+    private_places,
+)
 
 _TMP = Path("/tmp")
 _EMPTIED = (_TMP, Path("/run"), Path("/var/run"))
@@ -55,7 +60,7 @@ def _mounts(workspace: Path) -> Mounts:
 
     repositories, secrets = _survey(workspace)
     mounts |= {git: ("--ro-bind", str(git)) for git in repositories if _within(git, workspace)}
-    for place in private_places():
+    for place in (*private_places(), *places_of_other_tenants(workspace)):
         if _is_present(place):
             secrets.add(place)
             # A mount point can't be renamed, so the place is still there for the next command.

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 SECRET_FOLDERS = frozenset({".ssh", ".aws", ".gnupg"})
+TENANTS_MARK = ".outlay-tenants"
+"""Marks a folder of tenants' workspaces. Each of its lines is one more place to hide from them."""
 PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY")
 
 _SECRET_FILE = re.compile(
@@ -55,6 +57,15 @@ def private_places() -> set[Path]:
     if configured := os.environ.get("ANTHROPIC_CONFIG_DIR"):
         places.append(configured)
     return {Path(os.path.realpath(os.path.expanduser(place))) for place in places}  # noqa: PTH111
+
+
+def places_of_other_tenants(workspace: Path) -> list[Path]:
+    """Nothing, unless the workspace is a tenant's."""
+    try:
+        listed = (workspace.parent / TENANTS_MARK).read_bytes()
+    except FileNotFoundError:
+        return []
+    return [workspace.parent, *(Path(os.fsdecode(line)) for line in listed.splitlines())]
 
 
 def environment_without_credentials() -> dict[str, str]:
