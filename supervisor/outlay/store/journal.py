@@ -17,6 +17,7 @@ from outlay.store.mail import Mail
 from outlay.store.owners import Owners, disown
 from outlay.store.run_log import RunLog
 from outlay.store.tenants import Tenants
+from outlay.store.tokens import Tokens
 from outlay_protocol.budget import NANO
 from outlay_protocol.errors import UsageError
 from outlay_protocol.result import Result, Status, StopReason
@@ -50,6 +51,7 @@ class Journal:
         self.owners = Owners(self.path)
         self.tenants = Tenants(self.database, self.owners)
         self.mail = Mail(self.database)
+        self.tokens = Tokens(self.database)
 
     async def __aenter__(self) -> Self:
         await self.database.open()

@@ -65,5 +65,11 @@ MIGRATIONS = [
         nano_usd INTEGER NOT NULL,
         PRIMARY KEY (tenant, day)
     ) WITHOUT ROWID;
+    CREATE TABLE tokens (
+        hash TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL REFERENCES tenants,
+        created REAL NOT NULL,
+        revoked INTEGER NOT NULL DEFAULT 0
+    );
     """,
 ]

@@ -1,0 +1,52 @@
+"""Assembles the ASGI application."""
+
+from pathlib import Path
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from outlay import web
+from outlay.service import openapi
+from outlay.service.endpoints import OPERATIONS
+from outlay.service.limits import DEFAULT_MAXIMUM
+from outlay.service.operations import Service
+from outlay.service.responses import as_json, explain
+from outlay.service.workspaces import Workspaces
+from outlay.supervisor import Supervisor
+from outlay_protocol.budget import Budget
+from outlay_protocol.errors import OutlayError
+
+
+def create_app(
+    supervisor: Supervisor, *, workspaces: Path, max_budget: Budget = DEFAULT_MAXIMUM
+) -> Starlette:
+    """The API and the web page, to serve or to mount. It answers 503 until `supervisor` is open.
+
+    Each tenant works in a folder of its own under `workspaces`. `app.state.close_streams()` ends
+    every event stream, which a server would otherwise wait for as it shuts down.
+    """
+    service = Service(supervisor, Workspaces(Path(workspaces)), max_budget)
+    described = openapi.document(OPERATIONS)
+
+    async def describe(request: Request) -> Response:
+        return as_json(described | {"servers": [{"url": request.scope.get("root_path") or "/"}]})
+
+    paths = dict.fromkeys(operation.path for operation in OPERATIONS)
+    routes = [*(_route(service, path) for path in paths), Route("/openapi.json", describe)]
+    handlers = {HTTPException: explain, OutlayError: explain}
+    app = Starlette(routes=[*routes, *web.routes()], exception_handlers=handlers)
+    app.state.close_streams = service.streams.close
+    return app
+
+
+def _route(service: Service, path: str) -> Route:
+    by_method = {operation.method: operation for operation in OPERATIONS if operation.path == path}
+
+    async def endpoint(request: Request) -> Response:
+        method = "GET" if request.method == "HEAD" else request.method
+        return await by_method[method].respond(service, request)
+
+    return Route(path, endpoint, methods=list(by_method))

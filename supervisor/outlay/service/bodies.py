@@ -1,0 +1,92 @@
+"""What requests may say, and what they are told. The OpenAPI document is made from these."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from outlay.approvals import ApprovalRequest
+from outlay.commands import LONGEST_TEXT
+from outlay.store.journal import RunRecord
+from outlay_protocol.budget import LARGEST_COUNT, LARGEST_USD
+from outlay_protocol.result import Result
+
+_Text = Annotated[str, Meta(min_length=1, max_length=LONGEST_TEXT)]
+_Count = Annotated[int, Meta(ge=1, le=LARGEST_COUNT)]
+_Seq = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
+
+
+class Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Limits(Strict, frozen=True):
+    """Each is at most the server's maximum. `deadline` is seconds of running time."""
+
+    usd: Annotated[float, Meta(gt=0, le=LARGEST_USD)] | None = None
+    tokens: _Count | None = None
+    steps: _Count | None = None
+    tool_calls: _Count | None = None
+    deadline: Annotated[float, Meta(gt=0, le=LARGEST_COUNT)] | None = None
+
+
+class NewRun(Strict, frozen=True):
+    task: _Text
+    budget: Limits | None = None
+    plan: Annotated[bool, Meta(description="False gives it all to one worker.")] | None = None
+
+
+class Cancellation(Strict, frozen=True):
+    worker: str | None = None
+
+
+class Instruction(Strict, frozen=True):
+    text: _Text
+    worker: str | None = None
+    interrupt: bool = False
+
+
+class Resumption(Strict, frozen=True):
+    """The budget's parts are new totals, which include what has been spent."""
+
+    budget: Limits | None = None
+
+
+class Page(Strict, frozen=True):
+    limit: Annotated[int, Meta(ge=1, le=1_000)] = 100
+    before: Annotated[
+        float, Meta(ge=0, le=LARGEST_COUNT, description="The `created` of the last run seen.")
+    ] = LARGEST_COUNT
+
+
+class Since(Strict, frozen=True):
+    after: _Seq = 0
+
+
+class StartHeaders(msgspec.Struct, frozen=True):
+    key: Annotated[str, Meta(min_length=1, max_length=255)] | None = msgspec.field(
+        default=None, name="Idempotency-Key"
+    )
+    traceparent: str | None = None
+    tracestate: str | None = None
+
+
+class StreamHeaders(msgspec.Struct, frozen=True):
+    after: _Seq = msgspec.field(default=0, name="Last-Event-ID")
+
+
+class RunDetail(RunRecord, frozen=True):
+    """`result` is null until the run has ended. `approvals` await a decision."""
+
+    result: Result | None
+    approvals: list[ApprovalRequest]
+    trace_url: str
+
+
+class Health(msgspec.Struct, frozen=True):
+    status: Literal["ok"]
+
+
+class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
+    error: str
+    field: str | None = None

@@ -1,0 +1,191 @@
+"""What each request does. Its run or approval is already known to be the caller's."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from opentelemetry import context, trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from starlette.responses import Response
+
+from outlay import events, web
+from outlay.approvals import ApprovalRequest, Decision
+from outlay.commands import check_text
+from outlay.errors import Conflict, UnknownRun
+from outlay.service import bodies
+from outlay.service.bodies import RunDetail
+from outlay.service.limits import within
+from outlay.service.operations import Caller, Operations, Service
+from outlay.service.responses import Invalid, as_json
+from outlay.service.streams import EventStream, follow
+from outlay.settings import Options
+from outlay.store.journal import RunRecord
+from outlay.store.tenants import Tenant
+from outlay.telemetry.providers import trace_link
+from outlay_protocol.budget import Budget
+from outlay_protocol.errors import UsageError
+
+OPERATIONS = Operations()
+_UNENDED = ("running", "parked", "interrupted")
+
+
+@OPERATIONS.add("POST", "/runs", 201, 429, returns=RunDetail)
+async def start_run(
+    service: Service, caller: Caller, body: bodies.NewRun, headers: bodies.StartHeaders
+) -> Response:
+    """Start a run. A repeat of an Idempotency-Key gets the first request's run, with 200."""
+    journal, key = service.journal, headers.key
+    with _blaming("task"):
+        task = check_text("task", body.task)
+    budget = within(service.max_budget, body.budget, Budget())
+    plan = service.supervisor.settings.plan if body.plan is None else body.plan
+    # Before starting, so that a repeat is answered even while the queue is full.
+    if not (key and (earlier := await journal.with_key(caller.tenant, key))):
+        options = Options(dir=service.workspaces.of(caller.tenant, journal.path), plan=plan)
+        try:
+            with _under_parent(headers), _blaming("budget"):
+                run = await service.supervisor.start(
+                    task, budget, tenant=caller.tenant, idempotency_key=key, **options
+                )
+        except Conflict:
+            if not (key and (earlier := await journal.with_key(caller.tenant, key))):
+                raise
+        else:
+            location = quote(f"{caller.root_path}/runs/{run.id}")
+            return as_json(await _detail(service, run.id), 201, {"Location": location})
+    first = await _started(service, earlier.run_id)
+    if (first.task, first.budget, first.settings.plan) != (task, budget, plan):
+        raise Invalid("This Idempotency-Key was used for another request.", "Idempotency-Key")
+    return as_json(await _detail(service, earlier.run_id))
+
+
+@OPERATIONS.add("GET", "/runs")
+async def list_runs(service: Service, caller: Caller, query: bodies.Page) -> list[RunRecord]:
+    """List the tenant's runs, newest first."""
+    return await service.journal.runs(tenant=caller.tenant, limit=query.limit, before=query.before)
+
+
+@OPERATIONS.add("GET", "/runs/{run_id}")
+async def get_run(service: Service, caller: Caller, run_id: str) -> RunDetail:
+    """Get a run, with its result once it has ended."""
+    return await _detail(service, run_id)
+
+
+@OPERATIONS.add("GET", "/runs/{run_id}/view")
+async def view_run(service: Service, caller: Caller, run_id: str, query: bodies.Since) -> Any:
+    """Get what the web page draws. Its shape is not a stable interface."""
+    return await web.view(service.journal, run_id, query.after)
+
+
+@OPERATIONS.add("GET", "/runs/{run_id}/events")
+async def follow_run(
+    service: Service, caller: Caller, run_id: str, headers: bodies.StreamHeaders
+) -> EventStream:
+    """Follow a run's events. The stream closes once the run isn't running."""
+    still_allowed = functools.partial(service.journal.tokens.tenant_of, caller.token)
+    followed = follow(service.supervisor, run_id, headers.after)
+    return EventStream(followed, service.streams, still_allowed)
+
+
+@OPERATIONS.add("POST", "/runs/{run_id}/cancel", 409)
+async def cancel_run(
+    service: Service, caller: Caller, run_id: str, body: bodies.Cancellation
+) -> RunDetail:
+    """Stop a run, or one of its workers, within a moment."""
+    with _blaming("worker"):
+        await service.supervisor.cancel(run_id, body.worker)
+    return await _detail(service, run_id)
+
+
+@OPERATIONS.add("POST", "/runs/{run_id}/steer", 409)
+async def steer_run(
+    service: Service, caller: Caller, run_id: str, body: bodies.Instruction
+) -> RunDetail:
+    """Give a run's workers an instruction, at their next turn."""
+    with _blaming("text"):
+        text = check_text("instruction", body.text)
+    with _blaming("worker"):
+        await service.supervisor.steer(run_id, text, worker=body.worker, interrupt=body.interrupt)
+    return await _detail(service, run_id)
+
+
+@OPERATIONS.add("POST", "/runs/{run_id}/resume", 409, 429)
+async def resume_run(
+    service: Service, caller: Caller, run_id: str, body: bodies.Resumption
+) -> RunDetail:
+    """Carry on with a run that stopped short."""
+    state = await service.journal.state(run_id)
+    if Path(state.settings.dir) != service.workspaces.of(caller.tenant, service.journal.path):
+        raise Conflict("This run works outside the tenant's workspace: resume it where it began.")
+    budget = within(service.max_budget, body.budget, state.budget)
+    with _blaming("budget"):
+        await service.supervisor.reopen(run_id, budget)
+    return await _detail(service, run_id)
+
+
+@OPERATIONS.add("GET", "/approvals")
+async def list_approvals(service: Service, caller: Caller) -> list[ApprovalRequest]:
+    """List the calls that await a decision, newest first."""
+    return await service.supervisor.approvals(tenant=caller.tenant)
+
+
+@OPERATIONS.add("POST", "/approvals/{approval_id}", 409)
+async def decide(service: Service, caller: Caller, approval_id: str, body: Decision) -> RunDetail:
+    """Approve or deny a call. Only the first decision counts."""
+    run_id = await service.supervisor.decide(approval_id, body, tenant=caller.tenant)
+    return await _detail(service, run_id)
+
+
+@OPERATIONS.add("GET", "/tenant")
+async def get_tenant(service: Service, caller: Caller) -> Tenant:
+    """Get the tenant's limits, and its spend in the current day or month."""
+    return await service.journal.tenants.get(caller.tenant)
+
+
+@OPERATIONS.add("GET", "/health")
+async def health(service: Service) -> bodies.Health:
+    """Check that the supervisor is open and its journal answers."""
+    await service.journal.database.read(lambda c: c.execute("PRAGMA user_version").fetchone())
+    return bodies.Health("ok")
+
+
+async def _detail(service: Service, run_id: str) -> RunDetail:
+    journal = service.journal
+    record = await journal.record(run_id)
+    result = None if record.status in _UNENDED else await journal.result(run_id)
+    trace_id = (result or await _started(service, run_id)).trace_id
+    approvals = await journal.mail.approvals(run_id=run_id)
+    fields = msgspec.structs.asdict(record)
+    return RunDetail(**fields, result=result, approvals=approvals, trace_url=trace_link(trace_id))
+
+
+async def _started(service: Service, run_id: str) -> events.RunStarted:
+    run = service.supervisor.running(run_id)
+    return (run.state if run else await service.journal.state(run_id)).started
+
+
+@contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except (Conflict, UnknownRun):
+        raise
+    except UsageError as error:
+        raise Invalid(str(error), field) from error
+
+
+@contextmanager
+def _under_parent(headers: bodies.StartHeaders) -> Iterator[None]:
+    carrier = {name: value for name, value in msgspec.to_builtins(headers).items() if value}
+    incoming = TraceContextTextMapPropagator().extract(carrier, context.get_current())
+    theirs, ours = (trace.get_current_span(c).get_span_context() for c in (incoming, None))
+    # An application that traces its requests has a nearer parent in the same trace.
+    token = context.attach(context.get_current() if ours.trace_id == theirs.trace_id else incoming)
+    try:
+        yield
+    finally:
+        context.detach(token)

@@ -1,0 +1,90 @@
+"""Turns the parts of a request into validated structs, or says which field is wrong."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from outlay.service.responses import Invalid
+
+LARGEST_BODY = 2_000_000
+DEEPEST_BODY = 64
+
+_NAMED = re.compile(r"Object (?:missing required|contains unknown) field `(.*)`", re.DOTALL)
+_LOCATED = re.compile(r"(.*) - at `\$\.(.*)`", re.DOTALL)
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+
+async def read_body(request: Request, kind: type[S]) -> S:
+    content = await _content(request)
+    try:
+        document = msgspec.json.decode(content.decode("utf-8-sig").strip() or "{}")
+        too_deep = _depth(document) > DEEPEST_BODY
+    except RecursionError:
+        too_deep = True
+    except msgspec.ValidationError as error:
+        raise _located(error) from error
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Invalid(f"The body must be JSON in UTF-8 ({error}).", "body") from error
+    if too_deep:
+        raise Invalid(f"The body is nested more than {DEEPEST_BODY} deep.", "body")
+    return _converted(document, kind, strict=True)
+
+
+def read_query(request: Request, kind: type[S]) -> S:
+    return _converted(_given(request.query_params), kind, strict=False)
+
+
+def read_headers(request: Request, kind: type[S]) -> S:
+    names = (name for name in kind.__struct_encode_fields__ if name in request.headers)
+    return _converted(_given({name: request.headers[name] for name in names}), kind, strict=False)
+
+
+def _given(values: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in values.items() if value}
+
+
+async def _content(request: Request) -> bytearray:
+    too_large = HTTPException(413, f"The body is over {LARGEST_BODY:,} bytes.")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > LARGEST_BODY:
+        raise too_large
+    content = bytearray()
+    try:
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > LARGEST_BODY:
+                raise too_large
+    except ClientDisconnect as error:
+        raise Invalid("The body was cut short.", "body") from error
+    return content
+
+
+def _depth(document: Any) -> int:
+    depth, level = 0, [document]
+    while level := [item for item in level if isinstance(item, list | dict)]:
+        depth += 1
+        level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
+def _converted(value: Any, kind: type[S], *, strict: bool) -> S:
+    try:
+        return msgspec.convert(value, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        raise _located(error) from error
+
+
+def _located(error: msgspec.ValidationError) -> Invalid:
+    fault, path = str(error), []
+    if located := _LOCATED.fullmatch(fault):
+        fault, path = located[1], [located[2]]
+    if named := _NAMED.fullmatch(fault):
+        path.append(named[1])
+        fault = "it is required" if fault.startswith("Object missing") else "there is no such field"
+    field = ".".join(path) if path else "body"
+    return Invalid(f"{field}: {fault[0].lower()}{fault[1:]}.", field)

@@ -1,0 +1,35 @@
+"""A folder for each tenant, marked so that the sandbox hides the others'."""
+
+import os
+from pathlib import Path
+
+from outlay_protocol.errors import OutlayError
+from outlay_workers.builtins import write_bytes
+from outlay_workers.credentials import TENANTS_MARK
+
+
+class Workspaces:
+    def __init__(self, root: Path) -> None:
+        self.root = root.expanduser().resolve()
+
+    def prepare(self, journal: Path | None) -> None:
+        """The journal holds every tenant's work, so it is hidden too, wherever it is."""
+        files = [f"{journal}{suffix}\n" for suffix in ("", "-wal", "-shm")] if journal else []
+        mark, listed = self.root / TENANTS_MARK, os.fsencode("".join(files))
+        try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not mark.exists() or mark.read_bytes() != listed:
+                write_bytes(mark, listed)
+        except OSError as error:
+            raise OutlayError(f"Can't keep workspaces in {self.root} ({error}).") from error
+
+    def of(self, tenant: str, journal: Path | None) -> Path:
+        self.prepare(journal)
+        folder = self.root / tenant
+        if folder.is_symlink():
+            raise OutlayError(f"{folder} is a link, which would show its tenant the others' work.")
+        try:
+            folder.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise OutlayError(f"Can't make the workspace {folder} ({error}).") from error
+        return folder

@@ -1,0 +1,78 @@
+"""The bearer tokens of the HTTP service. Each belongs to one tenant, and only its hash is kept."""
+
+import hashlib
+import secrets
+import sqlite3
+import time
+
+import msgspec
+
+from outlay.store.database import Database
+from outlay_protocol.errors import UsageError
+
+_ID_LENGTH = 12
+
+
+class TokenRecord(msgspec.Struct, frozen=True):
+    id: str
+    """The start of its SHA-256, in hex."""
+    tenant: str
+    created: float
+    revoked: bool
+
+
+class Tokens:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def create(self, tenant: str) -> str:
+        """Make a token. It can't be had again."""
+        token = f"outlay_{secrets.token_urlsafe(32)}"
+
+        def insert(connection: sqlite3.Connection) -> None:
+            if not connection.execute("SELECT 1 FROM tenants WHERE name = ?", (tenant,)).fetchone():
+                raise UsageError(
+                    f"There is no tenant {tenant!r}: create it with `outlay tenant set`."
+                )
+            connection.execute(
+                "INSERT INTO tokens (hash, tenant, created) VALUES (?, ?, ?)",
+                (_hash(token), tenant, time.time()),
+            )
+
+        await self._database.write(insert)
+        return token
+
+    async def tenant_of(self, token: str) -> str | None:
+        """None if the token is unknown or revoked."""
+        query = "SELECT tenant FROM tokens WHERE hash = ? AND NOT revoked"
+        row = await self._database.read(lambda c: c.execute(query, (_hash(token),)).fetchone())
+        return row[0] if row else None
+
+    async def revoke(self, token_or_id: str) -> None:
+        def mark(connection: sqlite3.Connection) -> None:
+            if not connection.execute(
+                "UPDATE tokens SET revoked = 1 WHERE hash = ? OR substr(hash, 1, ?) = ?",
+                (_hash(token_or_id), _ID_LENGTH, token_or_id),
+            ).rowcount:
+                raise UsageError("There is no such token: see `outlay token list`.")
+
+        await self._database.write(mark)
+
+    async def list(self, tenant: str | None = None) -> list[TokenRecord]:
+        """Newest first, the revoked among them."""
+        rows = await self._database.read(
+            lambda connection: connection.execute(
+                "SELECT hash, tenant, created, revoked FROM tokens"
+                " WHERE tenant = coalesce(?, tenant) ORDER BY rowid DESC",
+                (tenant,),
+            ).fetchall()
+        )
+        return [
+            TokenRecord(digest[:_ID_LENGTH], owner, created, bool(revoked))
+            for digest, owner, created, revoked in rows
+        ]
+
+
+def _hash(token: str) -> str:
+    # With 256 random bits there is nothing to guess, so no salt or slow hash is needed.
+    return hashlib.sha256(token.encode()).hexdigest()
