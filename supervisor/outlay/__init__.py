@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 # Loaded on first use: a worker that imports `tool` from here must stay small.
 _HOMES = {
     "outlay.approvals": ["ApprovalRequest", "Decision"],
+    "outlay.cluster.address": ["Nats"],
     "outlay.errors": ["Busy", "Conflict", "JournalError", "UnknownRun"],
     "outlay.money.prices": ["Price"],
     "outlay.plan": ["Plan", "Subtask"],
@@ -46,6 +47,7 @@ __all__ = [
     "InvalidArguments",
     "Journal",
     "JournalError",
+    "Nats",
     "NotFound",
     "OutlayError",
     "Plan",
@@ -71,6 +73,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from outlay.approvals import ApprovalRequest, Decision
+    from outlay.cluster.address import Nats
     from outlay.errors import Busy, Conflict, JournalError, UnknownRun
     from outlay.money.prices import Price
     from outlay.plan import Plan, Subtask

@@ -98,6 +98,8 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             raise UsageError(f"The budget must be a Budget, such as Budget(usd=1), not {budget!r}.")
         settings, (checks, output) = self.check(task, budget, options), self._code_in(options)
         with self._admission():
+            if shared := self.services.shared_tenants:
+                await shared.admit(tenant)
             root = start_root(self._telemetry.tracer)
             terms = task, tenant, budget, settings, self.tools
             started = events.RunStarted(
@@ -111,7 +113,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         self, run_id: str, totals: Budget | Mapping[str, float] | None, options: Options
     ) -> Run:
         with self._admission():
-            await self._journal.claim(run_id, self._owner)
+            await self._journal.claim(run_id, self._owner, sharing=bool(self._settings.nats))
             try:
                 return await self._reopen(await self._journal.state(run_id), totals, options)
             except BaseException:
@@ -132,6 +134,9 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             await self._release(state.id)
             return run
         budget, settings = _with_totals(state.budget, totals), state.settings.updated(options)
+        if shared := self.services.shared_tenants:
+            await shared.admit(state.tenant)
+            settings = msgspec.structs.replace(settings, nats=self._settings.nats)
         if state.plans and not self.services.plan_reviewer and settings.review_plan:
             # A second plan couldn't be reviewed, so there must be none.
             settings = msgspec.structs.replace(settings, review_plan=False, plan=False)

@@ -215,6 +215,8 @@ class ApprovalDecided(WorkerEvent):
 
 class WorkerKilled(WorkerEvent):
     reason: str
+    host_lost: bool = False
+    """Then it doesn't count as one of the worker's restarts."""
 
 
 class WorkerEnded(WorkerEvent):

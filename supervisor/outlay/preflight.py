@@ -36,6 +36,8 @@ def check_settings(
         raise UsageError("A check is empty: give the command to run.")
     if settings.review_plan and not services.plan_reviewer:
         raise UsageError("Nobody is there to review the plan: use a terminal, or plan_reviewer=.")
+    if settings.nats and not services.shared_tenants:
+        raise UsageError(f"This run uses NATS at {settings.nats['url']}: resume it with nats=.")
     if settings.python_checks and not checks:
         names = ", ".join(settings.python_checks)
         raise UsageError(f"This run has Python checks ({names}): resume it with checks=.")

@@ -69,6 +69,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     python_checks: list[str] = []
     output_schema: dict[str, Any] | None = None
     mcp_file: str | None = None
+    nats: dict[str, str | float] | None = None
+    """How NATS was reached, less the credentials in its URL."""
 
     def price_of(self, model: str) -> Price | None:
         return self.prices.get(model) or self.prices.get(ANY_MODEL)

@@ -12,6 +12,8 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from outlay import control, toolset
 from outlay.approvals import ApprovalRequest, Approver, Decision, PlanReviewer
+from outlay.cluster import require_nats
+from outlay.cluster.address import Nats
 from outlay.concurrency import task_group
 from outlay.dispatcher import Dispatcher
 from outlay.engine.session import Services
@@ -21,7 +23,7 @@ from outlay.store.journal import Journal
 from outlay.store.tenants import Tenants
 from outlay.telemetry.providers import Telemetry
 from outlay.transports.link import Transport, WorkerUnavailable
-from outlay.transports.pool import Pool
+from outlay.transports.pool import Pool, Workers
 from outlay.transports.processes import Processes
 from outlay.transports.tasks import Tasks
 from outlay_protocol.budget import LARGEST_COUNT, Budget, require_positive
@@ -34,9 +36,11 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
+    from outlay.cluster.shared_tenants import SharedTenants
     from outlay.model.gateway import Gateway
 
 _MOST_WORKERS = {"process": 32, "task": 2_000}
+_MOST_ON_HOSTS = 256
 
 
 class Supervisor(anyio.AsyncContextManagerMixin):
@@ -51,6 +55,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         mcp: Mapping[str, Any] | str | Path | None = None,
         client: Any = None,
         isolation: Literal["process", "task"] = "process",
+        nats: str | Nats | None = None,
         journal: Journal | str | Path | None = None,
         approver: Approver | None = None,
         plan_reviewer: PlanReviewer | None = None,
@@ -65,13 +70,20 @@ class Supervisor(anyio.AsyncContextManagerMixin):
     ) -> None:
         if isolation not in _MOST_WORKERS:
             raise UsageError(f"isolation must be 'process' or 'task', not {isolation!r}.")
+        self._nats = Nats(nats) if isinstance(nats, str) else nats
+        if self._nats:
+            require_nats()
+            if isolation == "task":
+                raise UsageError("With nats=, tools run on hosts: leave isolation out.")
+            max_workers = _MOST_ON_HOSTS if max_workers is None else max_workers
         self._tools = toolset.by_name(tools)
         self._specs = [
-            toolset.spec_of(tool, must_import=isolation == "process")
+            toolset.spec_of(tool, must_import=isolation == "process" and not nats)
             for tool in self._tools.values()
         ]
         mcp_file = str(Path(mcp).resolve()) if isinstance(mcp, str | Path) else None
-        self._settings, self._options = Settings(mcp_file=mcp_file).updated(options), options
+        settings = Settings(mcp_file=mcp_file, nats=self._nats.to_save() if self._nats else None)
+        self._settings, self._options = settings.updated(options), options
         self._max_workers = _MOST_WORKERS[isolation] if max_workers is None else max_workers
         self._max_runs = self._max_workers if max_runs is None else max_runs
         require_positive("max_workers", self._max_workers, (int,), LARGEST_COUNT)
@@ -178,6 +190,11 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         return self.journal.tenants
 
     @property
+    def shared_tenants(self) -> "SharedTenants | None":
+        """The caps that are kept in NATS, if it is used."""
+        return self._open.services.shared_tenants
+
+    @property
     def tools(self) -> list[ToolSpec]:
         return self._open.tools
 
@@ -223,23 +240,20 @@ class Supervisor(anyio.AsyncContextManagerMixin):
             tools = toolset.by_name([*tools.values(), *served])
             specs += [tool.spec for tool in served]
 
-        workers = await stack.enter_async_context(task_group())
-        stack.callback(workers.cancel_scope.cancel)
-        pool = Pool(self._transport(workers, gateway), self._max_workers, workers)
-        stack.push_async_callback(pool.aclose)
-        pool.warm_up()
+        pool, shared = await self._workers(stack, gateway, journal)
         if not gateway:
             # Importing the SDK takes seconds, which the first worker spends on starting.
             gateway = await anyio.to_thread.run_sync(_gateway, None, self._settings)
             stack.push_async_callback(gateway.aclose)
         try:
-            await pool.until_warm()
+            if isinstance(pool, Pool):
+                await pool.until_warm()
         except WorkerUnavailable as error:
             raise UsageError(str(error)) from error
 
         hosted = {name: tool for name, tool in tools.items() if tool.spec.host}
         return Dispatcher(
-            Services(gateway, pool, journal, hosted, self._approver, self._plan_reviewer),
+            Services(gateway, pool, journal, hosted, self._approver, self._plan_reviewer, shared),
             telemetry,
             tools=specs,
             settings=self._settings,
@@ -248,6 +262,21 @@ class Supervisor(anyio.AsyncContextManagerMixin):
             max_runs=self._max_runs,
             max_queued=self._max_queued,
         )
+
+    async def _workers(
+        self, stack: AsyncExitStack, gateway: "Gateway | None", journal: Journal
+    ) -> tuple[Workers, "SharedTenants | None"]:
+        if self._nats:
+            from outlay.cluster.joining import join
+
+            cluster = join(self._nats, self._specs, self._max_workers, journal.tenants)
+            return await stack.enter_async_context(cluster)
+        workers = await stack.enter_async_context(task_group())
+        stack.callback(workers.cancel_scope.cancel)
+        pool = Pool(self._transport(workers, gateway), self._max_workers, workers)
+        stack.push_async_callback(pool.aclose)
+        pool.warm_up()
+        return pool, None
 
     def _transport(self, group: TaskGroup, gateway: "Gateway | None") -> Transport:
         if self._isolation == "task":

@@ -131,7 +131,7 @@ class WorkerState:
                 self.summary, self.conversation, self.calls = event.summary, Conversation(), {}
                 self.notes = [note for note in self.notes if note not in self.instructions]
             case events.WorkerKilled():
-                self.kills += 1
+                self.kills += not event.host_lost
                 self.activity = "killed"
             case events.WorkerEnded():
                 self.outcome, self.activity = event, event.stop_reason

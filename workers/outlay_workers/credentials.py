@@ -7,11 +7,14 @@ from pathlib import Path
 SECRET_FOLDERS = frozenset({".ssh", ".aws", ".gnupg"})
 TENANTS_MARK = ".outlay-tenants"
 """Marks a folder of tenants' workspaces. Each of its lines is one more place to hide from them."""
+PRIVATE_FILES = "OUTLAY_PRIVATE_FILES"
+"""The variable in which a host lists its own keys for its workers."""
 PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY")
 
 _SECRET_FILE = re.compile(
     r"""(?!.*\.(example|sample|template|dist|pub)$)
-    ( \.env([._-].*)? | .*\.(env|key|p12|pfx|ppk|jks|keystore) | id_(rsa|dsa|ecdsa|ed25519)[^.]*
+    ( \.env([._-].*)? | .*\.(env|key|creds|nk|p12|pfx|ppk|jks|keystore)
+    | id_(rsa|dsa|ecdsa|ed25519)[^.]*
     | \.(envrc|netrc|pypirc|pgpass|git-credentials) | \.?credentials\.json | \.mcp\.json )""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
@@ -28,7 +31,7 @@ _IN_HOME = (
     *(".bash_history", ".zsh_history"),
 )
 _SECRET_VARIABLE = re.compile(
-    r"^ANTHROPIC_|KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|WEBHOOK|AUTH(?!OR(_|$))"
+    r"^ANTHROPIC_|^OUTLAY_NATS|KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|WEBHOOK|AUTH(?!OR(_|$))"
     r"|_(PASS|PWD|PAT|JWT|DSN|HEADERS)$"
     # Git fails if these are left without their GIT_CONFIG_KEY_n.
     r"|^GIT_CONFIG_(COUNT|VALUE_)",
@@ -56,6 +59,7 @@ def private_places() -> set[Path]:
     places.append(os.environ.get("OUTLAY_HOME") or platformdirs.user_data_dir("outlay"))
     if configured := os.environ.get("ANTHROPIC_CONFIG_DIR"):
         places.append(configured)
+    places += filter(None, os.environ.get(PRIVATE_FILES, "").split(os.pathsep))
     return {Path(os.path.realpath(os.path.expanduser(place))) for place in places}  # noqa: PTH111
 
 

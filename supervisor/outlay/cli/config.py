@@ -15,7 +15,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "batch": {"usd": 10, "steps": 1_000, "deadline": 4 * 3_600},
 }
 _LARGEST_FILE = 1_000_000
-_PATHS = ("dir", "mcp", "tools")
+_PATHS = ("dir", "mcp", "tools", "nats_creds", "nats_ca", "nats_cert", "nats_key")
 _NOT_DEFAULTS = ("task", "config", "as_json", "plan", "plan_only")
 
 

@@ -10,6 +10,7 @@ import anyio
 from outlay.cli import launch, summary
 from outlay.cli.attendant import Attendant
 from outlay.cli.launch import Flags
+from outlay.cli.nats import nats_in
 from outlay.cli.output import console, plain, print_json, print_text, quiet_logs
 from outlay.commands import check_text
 from outlay.engine.stops import LIMITS
@@ -29,6 +30,7 @@ def run(flags: Flags) -> int:
     options, tenant = launch.options_in(flags), flags["tenant"] or DEFAULT_TENANT
     with _stdout_kept_for_the_answer():
         setup = {"tools": launch.tools_in(flags), "mcp": flags["mcp"], **options}
+        setup["nats"] = nats_in(flags)
         result = anyio.run(_drive, setup, lambda s: s.start(task, budget, tenant=tenant))
     if flags["plan_only"] and result and result.status == "completed":
         print(result.answer if not sys.stdout.isatty() else plain(result.answer))
@@ -45,7 +47,7 @@ def resume(flags: Flags) -> int:
             tools = launch.tools_in(flags)
         else:
             tools = launch.saved_tools(state.tools, from_mcp=bool(mcp))
-        setup = {"tools": tools, "mcp": mcp}
+        setup = {"tools": tools, "mcp": mcp, "nats": nats_in(flags, state.settings.nats)}
         result = anyio.run(
             _drive, setup, lambda s: s.reopen(state.id, totals, **options), state.seq
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from outlay.cli import options
+from outlay.cli import nats, options
 
 
 @click.command()
@@ -19,6 +19,7 @@ from outlay.cli import options
 @click.option("--plan-only", is_flag=True, default=None, help="Print the plan, and stop.")
 @click.option("--review-plan", is_flag=True, default=None, help="Ask before the work starts.")
 @click.option("--tenant", metavar="NAME", help="Whose cap it counts against.")
+@nats.supervising
 @options.as_json
 def run(**flags: Any) -> int:
     """Plan TASK, work on it within the budget, and print the answer."""
@@ -35,6 +36,7 @@ def run(**flags: Any) -> int:
 @options.limits
 @options.models
 @options.work
+@nats.supervising
 @options.as_json
 def resume(**flags: Any) -> int:
     """Carry on with RUN, with its saved settings. Limits that you give are new totals."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outlay.cli import options, runs
+from outlay.cli import nats, options, runs
 from outlay.cli.journal import with_journal
 from outlay_protocol.errors import UsageError
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 @click.option("--config", metavar="FILE", help="Defaults for the flags below, as TOML.")
 @options.models
 @options.work
+@nats.supervising
 def serve(**flags: Any) -> None:
     """Serve the HTTP API and the web page."""
     from outlay.cli.config import with_defaults

@@ -28,6 +28,8 @@ class Caller:
         self._gateway, self._tariff = assignment.session.services.gateway, assignment.tariff
         self.max_tokens = 0
         """That of the latest attempt."""
+        shared = self._session.services.shared_tenants
+        self._tab = shared.tab(self._session.state.tenant, self._say_waiting) if shared else None
 
     def worst_case(self, request: Request, output: int) -> Amount:
         nano_usd = self._tariff.worst(request.most_input, output, caching=request.caching)
@@ -69,6 +71,8 @@ class Caller:
             await self._gateway.send(request.body(hold.max_tokens), reply, silence)
         finally:
             cost, unconfirmed = self._cost(reply, hold)
+            if self._tab:
+                self._tab.settle(cost.nano_usd)
             kept = usable(reply, hold.purpose)
             self._session.emit(
                 events.ModelReplied(
@@ -130,7 +134,7 @@ class Caller:
             if not grant.may_free_up:
                 raise Stop("tenant")
             if wait == _FIRST_TENANT_WAIT:
-                self._session.emit(events.Waiting(self._worker.id, "tenant"))
+                self._say_waiting()
             await self._seat.leave()
             await anyio.sleep(wait)
             wait = min(2 * wait, _LONGEST_TENANT_WAIT)
@@ -146,12 +150,20 @@ class Caller:
     def _affordable(self, nano_usd: int, request: Request) -> float:
         return self._tariff.affordable_output(nano_usd, request.most_input, caching=request.caching)
 
+    def _say_waiting(self) -> None:
+        self._session.emit(events.Waiting(self._worker.id, "tenant"))
+
     async def _ask_tenant(self, least: Amount, most: Amount) -> Grant:
+        if self._tab:
+            return await self._tab.reserve(least.nano_usd, most.nano_usd, self._ask_journal)
+        return await self._ask_journal(least.nano_usd, most.nano_usd)
+
+    async def _ask_journal(self, least: int, most: int) -> Grant:
         log, state = self._session.recorder.log, self._session.state
         if not log.tenant_is_capped:
-            return Grant(most.nano_usd)
+            return Grant(most)
         reserve = self._session.services.journal.tenants.reserve
-        terms = state.tenant, state.id, self._worker.id, least.nano_usd, most.nano_usd
+        terms = state.tenant, state.id, self._worker.id, least, most
         return await log.write(lambda connection: reserve(connection, *terms), durable=False)
 
 

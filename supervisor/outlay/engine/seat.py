@@ -2,6 +2,7 @@
 
 import anyio
 
+from outlay import events
 from outlay.engine.assignment import Assignment
 from outlay.engine.stops import Fatal, Stop
 from outlay.transports.link import Link, WorkerUnavailable
@@ -25,9 +26,13 @@ class Seat:
         self._has_slot = False
         self._link: Link | None = None
         self._at_rest = False
+        self.lapsed = False
+        """The last worker to be killed had lost its host."""
 
     async def take(self) -> None:
         """Return with a worker that is waiting to be told what to do."""
+        if self._link and self._link.lapsed:
+            await self.kill()
         if self._link and self._pool.places.owed_by(self._session.holder):
             await self.leave()
         if self._link or not self._assignment.tools:
@@ -65,6 +70,7 @@ class Seat:
         try:
             return await link.kill()
         finally:
+            self.lapsed = link.lapsed
             self._pool.release(self._session.holder, None)
 
     async def wait_for_budget(self, need: Amount) -> None:
@@ -106,8 +112,12 @@ class Seat:
         raise WorkerLost(f"it was silent for {SILENCE_SECONDS:g} s")
 
     async def _assign(self) -> None:
+        def waiting() -> None:
+            self._session.emit(events.Waiting(self._worker.id, "host"))
+
         try:
-            self._link = await self._pool.acquire(self._session.holder)
+            workspace = self._session.settings.dir
+            self._link = await self._pool.acquire(self._session.holder, workspace, waiting)
         except WorkerUnavailable as error:
             raise Fatal(str(error)) from error
         deadline = self._session.clock.unix_time_of(self._assignment.deadline)

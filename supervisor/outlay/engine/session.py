@@ -20,10 +20,11 @@ from outlay.repeats import Changes
 from outlay.settings import Check
 from outlay.store.journal import Journal
 from outlay.transports.fair_share import Holder
-from outlay.transports.pool import Pool
+from outlay.transports.pool import Workers
 from outlay_workers.tools import AnyTool
 
 if TYPE_CHECKING:
+    from outlay.cluster.shared_tenants import SharedTenants
     from outlay.model.gateway import Gateway
 
 
@@ -32,11 +33,12 @@ class Services:
     """What a supervisor lends to each of its runs."""
 
     gateway: "Gateway"
-    pool: Pool
+    pool: Workers
     journal: Journal
     host_tools: Mapping[str, AnyTool]
     approver: Approver | None
     plan_reviewer: PlanReviewer | None
+    shared_tenants: "SharedTenants | None" = None
 
 
 class Session:

@@ -37,7 +37,7 @@ class Watchdog:
     async def kill(self, reason: str) -> str:
         ending = await self._seat.kill()
         reason = self._session.redact(reason or ending or "it went away")
-        self._session.emit(events.WorkerKilled(self._worker.id, reason))
+        self._session.emit(events.WorkerKilled(self._worker.id, reason, self._seat.lapsed))
         return reason
 
     async def _watch(self, running: dict[str, Cleared]) -> bool:

@@ -143,7 +143,7 @@ async def decide(service: Service, caller: Caller, approval_id: str, body: Decis
 @OPERATIONS.add("GET", "/tenant")
 async def get_tenant(service: Service, caller: Caller) -> Tenant:
     """Get the tenant's limits, and its spend in the current day or month."""
-    return await service.journal.tenants.get(caller.tenant)
+    return await (service.supervisor.shared_tenants or service.journal.tenants).get(caller.tenant)
 
 
 @OPERATIONS.add("GET", "/health")

@@ -145,7 +145,7 @@ class Journal:
             query = "SELECT 1 FROM runs WHERE tenant = ? AND idempotency_key = ?"
             if connection.execute(query, (tenant, idempotency_key)).fetchone():
                 raise Conflict("A run was already started with this idempotency key.")
-            self.tenants.admit(connection, tenant, new=True)
+            self.tenants.admit(connection, tenant, new=True, sharing=bool(started.settings.nats))
             connection.execute(
                 "INSERT INTO runs (id, tenant, task, created, updated, status, owner, service,"
                 " idempotency_key) VALUES (?, ?, ?, ?, ?, 'running', ?, ?, ?)",
@@ -156,7 +156,9 @@ class Journal:
         await self.database.write(insert)
         return log
 
-    async def claim(self, run_id: str, owner: str, *, to_run: bool = True) -> None:
+    async def claim(
+        self, run_id: str, owner: str, *, to_run: bool = True, sharing: bool = False
+    ) -> None:
         """Become the run's one owner, until it ends or is released."""
 
         def take(connection: sqlite3.Connection) -> None:
@@ -169,7 +171,7 @@ class Journal:
             if row[0]:
                 raise Conflict(f"Run {run_id} is running already: wait for it, or cancel it.")
             if to_run:
-                self.tenants.admit(connection, row[1], new=False)
+                self.tenants.admit(connection, row[1], new=False, sharing=sharing)
             connection.execute("UPDATE runs SET owner = ? WHERE id = ?", (owner, run_id))
 
         await self.database.write(take)

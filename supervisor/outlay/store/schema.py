@@ -72,4 +72,5 @@ MIGRATIONS = [
         revoked INTEGER NOT NULL DEFAULT 0
     );
     """,
+    "ALTER TABLE tenants ADD COLUMN shared_at TEXT",
 ]

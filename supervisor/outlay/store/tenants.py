@@ -47,6 +47,15 @@ def share_of(room: int, held: int, least: int, most: int) -> Grant:
     return Grant(min(most, least + (room - least) // 4))
 
 
+def check_cap(name: str, usd: float | None, per: Period | None) -> None:
+    if not _NAME.fullmatch(name):
+        raise UsageError(f"A tenant's name is up to 64 of a-z, 0-9, _, . and -, not {name!r}.")
+    if per not in (None, "day", "month"):
+        raise UsageError(f"per must be day or month, not {per!r}.")
+    if usd is not None and usd != 0:
+        require_positive("usd", usd, (int, float), LARGEST_USD)
+
+
 class Tenants:
     def __init__(self, database: Database, owners: Owners) -> None:
         self._database, self._owners = database, owners
@@ -61,12 +70,7 @@ class Tenants:
         runs_at_once: int | None = None,
     ) -> Tenant:
         """Create a tenant, or change the limits that are given and keep the others."""
-        if not _NAME.fullmatch(name):
-            raise UsageError(f"A tenant's name is up to 64 of a-z, 0-9, _, . and -, not {name!r}.")
-        if per not in (None, "day", "month"):
-            raise UsageError(f"per must be day or month, not {per!r}.")
-        if usd is not None and usd != 0:
-            require_positive("usd", usd, (int, float), LARGEST_USD)
+        check_cap(name, usd, per)
         counts = {"runs_per_minute": runs_per_minute, "runs_at_once": runs_at_once}
         for limit, count in counts.items():
             if count is not None:
@@ -99,9 +103,27 @@ class Tenants:
 
         return await self._database.write(find, durable=False)
 
-    def admit(self, connection: sqlite3.Connection, name: str, *, new: bool) -> None:
-        """Refuse one more run if the tenant is unknown or at a limit."""
+    async def adopt(self, name: str, shared_at: str | None) -> None:
+        """Make a place here for a tenant of a NATS server, and note if its cap is kept there."""
+        query = (
+            "INSERT INTO tenants (name, shared_at) VALUES (?, ?)"
+            " ON CONFLICT DO UPDATE SET shared_at = coalesce(excluded.shared_at, shared_at)"
+        )
+        await self._database.write(lambda c: c.execute(query, (name, shared_at)).close())
+
+    async def is_shared(self, name: str) -> bool:
+        return bool(await self._database.read(lambda connection: _shared_at(connection, name)))
+
+    def admit(
+        self, connection: sqlite3.Connection, name: str, *, new: bool, sharing: bool = False
+    ) -> None:
+        """Refuse one more run if the tenant is unknown or at a limit, or would escape its cap."""
         tenant, now = _tenant(connection, name), time.time()
+        if tenant.usd is None and not sharing and (server := _shared_at(connection, name)):
+            raise UsageError(
+                f"The cap of {name} is kept at {server}: give --nats, or give it a cap on this"
+                f" machine with `outlay tenant set {name} --usd DOLLARS`."
+            )
         if new and tenant.runs_per_minute:
             count, oldest = connection.execute(
                 "SELECT count(*), min(created) FROM runs WHERE tenant = ? AND created > ?",
@@ -154,6 +176,11 @@ def standing(connection: sqlite3.Connection, name: str) -> tuple[bool, str | Non
     ).rowcount
     warning = f"Tenant {name} has spent ${spent / NANO:.2f} of ${cap / NANO:.2f} a {per}."
     return True, warning if first else None
+
+
+def _shared_at(connection: sqlite3.Connection, name: str) -> str | None:
+    row = connection.execute("SELECT shared_at FROM tenants WHERE name = ?", (name,)).fetchone()
+    return row[0] if row else None
 
 
 def _cap(connection: sqlite3.Connection, name: str) -> tuple[int | None, str]:

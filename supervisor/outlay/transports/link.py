@@ -24,6 +24,10 @@ class Link(Protocol):
     @property
     def mailbox(self) -> SupervisorEnd: ...
 
+    @property
+    def lapsed(self) -> bool:
+        """Its host was lost or has left, through no fault of the work."""
+
     async def kill(self) -> str:
         """Ask, wait briefly, then end it and all that it started. It can't be cancelled.
 

@@ -1,11 +1,25 @@
 """Starts workers as they are needed, keeps them for reuse, and shares them between runs."""
 
+from collections.abc import Callable
+from typing import Protocol
+
 import anyio
 from anyio.abc import TaskGroup
 
 from outlay.concurrency import Pulse
 from outlay.transports.fair_share import FairShare, Holder
 from outlay.transports.link import Link, Transport, WorkerUnavailable
+
+
+class Workers(Protocol):
+    """Where a run gets its workers: a `Pool` on this machine, or hosts on others."""
+
+    places: FairShare
+
+    async def acquire(self, holder: Holder, workspace: str, waiting: Callable[[], None]) -> Link:
+        """`waiting` is called if no host takes the work at once. Raises `WorkerUnavailable`."""
+
+    def release(self, holder: Holder, link: Link | None) -> None: ...
 
 
 class Pool:
@@ -30,7 +44,9 @@ class Pool:
         if self._failure:
             raise self._failure
 
-    async def acquire(self, holder: Holder) -> Link:
+    async def acquire(
+        self, holder: Holder, workspace: str = "", waiting: Callable[[], None] | None = None
+    ) -> Link:
         await self.places.acquire(holder)
         self._wanted += 1
         earlier = self._failure

@@ -12,6 +12,8 @@ from outlay_workers.tools import AnyTool
 
 
 class TaskLink:
+    lapsed = False
+
     def __init__(self, tools: Mapping[str, AnyTool], group: TaskGroup) -> None:
         self.mailbox, self._far_end = memory_pair()
         self._scope, self._ended = anyio.CancelScope(), anyio.Event()

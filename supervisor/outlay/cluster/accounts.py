@@ -1,0 +1,74 @@
+"""Tenants' accounts in JetStream's key-value store, changed only by compare-and-set."""
+
+import random
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import anyio
+import msgspec
+from nats.js.errors import BucketNotFoundError, KeyNotFoundError, KeyWrongLastSequenceError
+from nats.js.kv import KeyValue
+
+from outlay.cluster.account import Account
+from outlay.cluster.connection import Connection, Unreachable, reaching
+
+BUCKET = "outlay_tenants"
+_LONGEST_BACKOFF = 0.02
+
+
+class Accounts:
+    """Its methods raise `Unreachable`."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._bucket: KeyValue | None = None
+
+    async def change(self, tenant: str, edit: Callable[[Account | None], Account | None]) -> None:
+        """`edit` may be called many times, and returns what to store, if anything."""
+        # A key can't hold every name that a tenant can, such as one that ends with a dot.
+        key = tenant.replace(".", "=")
+        while True:
+            async with self._opened() as bucket:
+                account, revision = await _read(bucket, key)
+                if (edited := edit(account)) is None:
+                    return
+                try:
+                    await bucket.update(key, msgspec.json.encode(edited), revision)
+                except KeyWrongLastSequenceError:
+                    await anyio.sleep(random.uniform(0, _LONGEST_BACKOFF))
+                else:
+                    return
+
+    async def names(self) -> list[str]:
+        async with self._opened():
+            prefix = f"$KV.{BUCKET}."
+            info = await self._connection.jetstream.stream_info(f"KV_{BUCKET}", f"{prefix}>")
+        return sorted(s.removeprefix(prefix).replace("=", ".") for s in info.state.subjects or ())
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[KeyValue]:
+        try:
+            with reaching():
+                self._bucket = self._bucket or await self._open()
+                yield self._bucket
+        except Unreachable:
+            self._bucket = None
+            raise
+
+    async def _open(self) -> KeyValue:
+        jetstream = self._connection.jetstream
+        try:
+            return await jetstream.key_value(BUCKET)
+        except BucketNotFoundError:
+            return await jetstream.create_key_value(bucket=BUCKET)
+
+
+async def _read(bucket: KeyValue, key: str) -> tuple[Account | None, int]:
+    try:
+        entry = await bucket.get(key)
+    except KeyNotFoundError as missing:
+        return None, missing.entry.revision if missing.entry else 0
+    try:
+        return msgspec.json.decode(entry.value or b"", type=Account), entry.revision or 0
+    except (ValueError, RecursionError) as error:
+        raise Unreachable(f"the entry {key} is malformed: {error}") from error
