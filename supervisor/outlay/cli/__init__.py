@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from outlay.cli import people, records, runs, serve, tenants
+from outlay.cli import people, records, report, runs, serve, tenants, worker
 from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.text import one_line, printable
 
@@ -16,7 +16,7 @@ def outlay() -> None:
     """Run LLM agents under a budget that the bill never passes."""
 
 
-for _module in (runs, records, people, tenants, serve):
+for _module in (runs, records, report, people, tenants, serve, worker):
     for _command in _module.COMMANDS:
         outlay.add_command(_command)
 

@@ -1,6 +1,7 @@
 """A run's events, cut down to what the page draws. Money is in nano-dollars.
 
 Each event is translated on its own, so following a run needs no state on the server.
+Text is as it was written: the page spells out control characters as it draws them.
 """
 
 import json
@@ -17,7 +18,6 @@ from outlay.worker_state import substance
 from outlay_protocol.budget import Amount, Budget
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.result import Status, StopReason
-from outlay_protocol.text import printable
 
 LONGEST_EXCERPT = 2_000
 
@@ -43,7 +43,6 @@ class Budgeted(Entry):
 class Finished(Entry):
     status: Status
     stop_reason: StopReason
-    because: str
     answer: str
     error: str
     verified: bool | None
@@ -142,7 +141,7 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
     time = event.elapsed
     match event:
         case events.RunStarted():
-            yield Began(time, _whole(event.task), trace_link(event.trace_id))
+            yield Began(time, event.task, trace_link(event.trace_id))
             yield _budgeted(time, event.budget, [])
         case events.RunResumed():
             yield _budgeted(time, event.budget, event.reopened)
@@ -151,11 +150,10 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
                 time,
                 result.status,
                 result.stop_reason,
-                EXPLANATIONS[result.stop_reason],
-                _whole(result.answer),
+                result.answer,
                 _excerpt(result.error),
                 result.verified,
-                [printable(path) for path in result.changed_files],
+                result.changed_files,
             )
         case events.Planned():
             yield Replaced(time, event.replaces)
@@ -171,8 +169,8 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
         case events.Waiting():
             yield Waited(time, event.worker, event.on)
         case events.ModelCalled():
-            model, held = printable(event.model), event.held.nano_usd
-            yield Called(time, event.worker, event.turn, event.purpose, model, held)
+            held = event.held.nano_usd
+            yield Called(time, event.worker, event.turn, event.purpose, event.model, held)
         case events.ModelReplied():
             yield _replied(event)
         case events.ToolStarted():
@@ -249,11 +247,7 @@ def _answered(event: events.ToolEnded) -> Answered:
     return Answered(event.elapsed, event.worker, event.call_id, problem, result)
 
 
-def _whole(text: str) -> str:
-    return printable(text.replace("\r\n", "\n"))
-
-
 def _excerpt(text: str | None) -> str:
     text = text or ""
     rest = len(text) - LONGEST_EXCERPT
-    return _whole(text[:LONGEST_EXCERPT]) + (f"\n… and {rest:,} more characters" * (rest > 0))
+    return text[:LONGEST_EXCERPT] + (f"\n… and {rest:,} more characters" * (rest > 0))

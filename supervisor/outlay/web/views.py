@@ -7,7 +7,6 @@ import msgspec
 from outlay.store.journal import Journal, Standing
 from outlay.web.entries import AnyEntry, entries_of
 from outlay_protocol.messages import Effect
-from outlay_protocol.text import printable
 
 
 class Question(msgspec.Struct):
@@ -54,7 +53,7 @@ async def view(journal: Journal, run_id: str, after: int = 0) -> View:
         elapsed += max(time.time() - page[-1].at, 0)
     return View(
         run_id=run_id,
-        tenant=printable(record.tenant),
+        tenant=record.tenant,
         created=record.created,
         status=record.status,
         elapsed=elapsed,

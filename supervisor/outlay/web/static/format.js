@@ -1,0 +1,42 @@
+// Numbers and names as people read them.
+
+export const NANO = 1e9;
+
+export function dollars(nano) {
+  const places = nano >= 100 * NANO || Math.round(nano) % (NANO / 100) === 0 ? 2 : 4;
+  const digits = { minimumFractionDigits: places, maximumFractionDigits: places };
+  return `$${(nano / NANO).toLocaleString("en-US", digits)}`;
+}
+
+export function count(number) {
+  return number.toLocaleString("en-US", number < 1e5 ? {} : { notation: "compact" });
+}
+
+export function counted(number, noun) {
+  return `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+export function duration(seconds) {
+  if (seconds < 59.95) return `${Number(seconds.toFixed(seconds < 1 ? 2 : 1))}s`;
+  const whole = Math.round(seconds);
+  const parts = { h: Math.floor(whole / 3600), m: Math.floor(whole / 60) % 60, s: whole % 60 };
+  const shown = Object.entries(parts).filter(([, number]) => number);
+  return shown.map(([unit, number]) => number + unit).join(" ");
+}
+
+export function date(unixTime) {
+  return new Date(unixTime * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+}
+
+export function firstWords(text, most) {
+  const line = text.slice(0, 4 * most).trim().replace(/\s+/g, " ");
+  return line.length > most ? `${[...line].slice(0, most - 1).join("")}…` : line;
+}
+
+/** The four parts of a budget that move between workers. */
+export const PARTS = {
+  nano_usd: { label: "Money", show: dollars },
+  steps: { label: "Steps", show: count },
+  tool_calls: { label: "Tool calls", show: count },
+  tokens: { label: "Tokens", show: count },
+};

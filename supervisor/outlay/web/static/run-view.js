@@ -1,0 +1,112 @@
+// The whole view of one run. The report draws it with no `controls`.
+
+import { h } from "./dom.js";
+import { PARTS, date, dollars, duration, firstWords } from "./format.js";
+import { sharesCard, spendCard } from "./money.js";
+import { planCard } from "./plan.js";
+import { timelineCard } from "./timeline.js";
+import { turnsCard } from "./turns.js";
+import { card, meter, pill, statusPill } from "./widgets.js";
+
+const LONGEST_TITLE = 160;
+
+export function runView(run, reader, controls) {
+  const { questions, run_id } = run.view;
+  return h(
+    "main.run",
+    { key: run_id },
+    heading(run, reader, controls),
+    controls?.forRefusal(),
+    questions.map((question) => questionCard(question, controls)),
+    totals(run),
+    run.result && answerCard(run),
+    controls?.forRun(),
+    run.workers.size > 0 && [
+      timelineCard(run, reader),
+      h(
+        "div.columns",
+        h("div.column", spendCard(run), planCard(run, reader)),
+        h("div.column", sharesCard(run, reader)),
+      ),
+      turnsCard(run, reader, controls),
+    ],
+  );
+}
+
+export function titleOf(run) {
+  return `${run.view.questions.length ? "Needs approval: " : ""}${firstWords(run.task, 60)} · Outlay`;
+}
+
+function heading(run, reader, controls) {
+  const { run_id, tenant, created, status, questions } = run.view;
+  const title = firstWords(run.task, LONGEST_TITLE);
+  const standing = statusPill(questions.length ? "waiting" : status, run.result?.stop_reason);
+  const link = { href: run.traceUrl, target: "_blank", rel: "noreferrer" };
+  return h(
+    "header.heading",
+    h(
+      "div",
+      h("h1", title),
+      h(
+        "p.about",
+        h("span", { role: "status" }, standing),
+        h("code", run_id),
+        h("span", tenant),
+        h("span", date(created)),
+        /^https?:/i.test(run.traceUrl) && h("a", link, "Trace in Jaeger"),
+      ),
+      title !== run.task.trim() &&
+        reader.details("task", "The whole task", () => h("p.prose", run.task)),
+    ),
+    controls?.forHeading(),
+  );
+}
+
+function totals(run) {
+  const tile = (label, show, used, limit, held) =>
+    h(
+      "div",
+      h("dt", label),
+      h("dd", h("b", show(used)), h("span.muted", ` of ${show(limit)}`), meter(used, limit, held)),
+    );
+  const parts = Object.entries(PARTS).map(([part, { label, show }]) =>
+    tile(label, show, run.spent[part], run.limit[part], part === "nano_usd" ? run.held : 0),
+  );
+  const worstCase = `${dollars(run.unconfirmed)} of the money spent is a worst case, for calls whose cost was never reported.`;
+  return [
+    h("dl.totals", parts, tile("Time", duration, run.elapsed, run.seconds)),
+    run.unconfirmed > 0 && h("p.muted", worstCase),
+  ];
+}
+
+function answerCard({ result, view }) {
+  const { answer, error, verified, changed_files: files } = result;
+  if (["waiting", "parked"].includes(view.status)) return null;
+  return card(
+    "answer",
+    "Answer",
+    verified !== null && (verified ? pill("verified", "good") : pill("failed its check", "bad")),
+    h("p.prose", answer),
+    !answer.includes(error) && h("p.prose.error", error),
+    files.length > 0 && h("p.files.muted", "Changed: ", files.map((path) => h("code", path))),
+  );
+}
+
+function questionCard(question, controls) {
+  const { id, worker, tool, effect, description, expires } = question;
+  const isDiff = description.startsWith("diff --git ");
+  const line = (text) => h("span", { "data-sign": text[0] }, `${text}\n`);
+  const lines = isDiff ? description.replace(/\n$/, "").split("\n").map(line) : description;
+  return h(
+    "section.card.question",
+    { key: id, "aria-label": "Needs approval" },
+    h(
+      "header",
+      h("h2", `${worker} asks to call `, h("code", tool)),
+      pill(effect, effect === "irreversible" ? "bad" : "idle"),
+    ),
+    h("pre", lines),
+    controls?.forQuestion(question),
+    h("p.muted", `With no answer by ${date(expires)}, it is denied.`),
+  );
+}

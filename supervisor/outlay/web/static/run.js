@@ -1,0 +1,167 @@
+// A run as the page knows it: a fold over the entries of its views. See ../entries.py.
+
+import { PARTS } from "./format.js";
+
+const COLOURS = 8;
+
+const nothing = () => Object.fromEntries(Object.keys(PARTS).map((part) => [part, 0]));
+
+function add(total, amount) {
+  for (const part in amount) total[part] += amount[part];
+}
+
+/** The worker, then each one above it. */
+function lineage(worker) {
+  return worker ? [worker, ...lineage(worker.parent)] : [];
+}
+
+/** What a worker has been given and not given back. */
+export function share({ allocated, borrowed, reclaimed }, part) {
+  return allocated[part] + borrowed[part] - reclaimed[part];
+}
+
+export class Run {
+  seq = 0;
+  workers = new Map();
+  spent = nothing();
+  held = 0;
+  unconfirmed = 0;
+  notes = [];
+  moves = [];
+  /** Totals after each change: money, the run's limits, and the top workers' shares. */
+  spending = [];
+  limits = [];
+  shares = [];
+
+  /** Takes in the next view, and says whether anything has changed. */
+  absorb({ entries, ...view }) {
+    const changed = JSON.stringify(view) !== JSON.stringify(this.view);
+    this.view = view;
+    this.seq = view.seq;
+    // A run's clock, guessed between events, must never be seen to go back.
+    this.elapsed = view.status === "running" ? Math.max(view.elapsed, this.elapsed ?? 0) : view.elapsed;
+    for (const entry of entries) this[`on_${entry.type}`](entry, this.workers.get(entry.worker));
+    return changed;
+  }
+
+  get top() {
+    return [...this.workers.values()].filter((worker) => !worker.parent);
+  }
+
+  get subtasks() {
+    return this.top.filter((worker) => worker.role === "worker");
+  }
+
+  /** Every worker, with children after their parent. */
+  get tree() {
+    const family = (worker) => [worker, ...worker.children.flatMap(family)];
+    return this.top.flatMap(family);
+  }
+
+  on_began({ task, trace_url }) {
+    Object.assign(this, { task, traceUrl: trace_url });
+  }
+
+  on_budgeted({ time, limit, seconds, reopened }) {
+    if (this.limit) this.notes.push({ time, kind: "person", text: "Resumed" });
+    Object.assign(this, { limit, seconds, result: null });
+    this.limits.push({ time, limit });
+    this.stopAll(time);
+    for (const id of reopened) this.workers.get(id).outcome = null;
+  }
+
+  on_finished(entry) {
+    this.result = entry;
+    this.stopAll(entry.time);
+  }
+
+  on_replaced({ workers }) {
+    for (const id of workers) this.workers.get(id).replaced = true;
+  }
+
+  on_joined({ worker: id, role, goal, after, parent: parentId }) {
+    const parent = this.workers.get(parentId);
+    const own = role === "worker" ? `var(--series-${this.subtasks.length % COLOURS})` : "var(--own)";
+    const worker = {
+      ...{ id, role, goal, after, parent, children: [], depth: lineage(parent).length },
+      ...{ allocated: nothing(), borrowed: nothing(), reclaimed: nothing(), spent: nothing() },
+      ...{ turns: [], notes: [], spans: [], calls: new Map(), colour: parent?.colour ?? own },
+    };
+    this.workers.set(id, worker);
+    parent?.children.push(worker);
+  }
+
+  on_noted(entry, worker) {
+    (worker ?? this).notes.push(entry);
+  }
+
+  on_moved(entry, worker) {
+    const { time, kind, amount } = entry;
+    const viaPool = kind === "borrowed" || entry.to_pool;
+    for (const each of viaPool ? lineage(worker) : [worker]) add(each[kind], amount);
+    this.moves.push({ time, kind, amount, worker, other: viaPool ? null : worker.parent });
+    const shareOf = (each) => Object.keys(PARTS).map((part) => [part, share(each, part)]);
+    this.shares.push({ time, each: this.top.map((each) => Object.fromEntries(shareOf(each))) });
+  }
+
+  on_waited({ time, on }, worker) {
+    worker.wait = this.begin(worker, { kind: "wait", from: time, label: `waiting for ${WAITS[on]}` });
+  }
+
+  on_called(entry, worker) {
+    const turn = { ...entry, index: worker.turns.length, calls: [] };
+    turn.span = this.begin(worker, { kind: "model", from: entry.time, turn, label: "thinking" });
+    worker.turns.push(turn);
+    this.charge(entry.time, worker, {}, entry.held);
+  }
+
+  on_replied(entry, worker) {
+    const turn = worker.turns.at(-1);
+    Object.assign(turn, { reply: entry, calls: entry.calls });
+    turn.span.to ??= entry.time;
+    for (const call of entry.calls) worker.calls.set(call.id, Object.assign(call, { turn }));
+    this.unconfirmed += entry.unconfirmed;
+    this.charge(entry.time, worker, entry.cost, -turn.held);
+  }
+
+  on_started({ time, call: id, counted }, worker) {
+    const call = worker.calls.get(id);
+    call.span = this.begin(worker, { kind: "tool", from: time, turn: call.turn, label: call.tool });
+    if (counted) this.charge(time, worker, { tool_calls: 1 }, 0);
+  }
+
+  on_answered(entry, worker) {
+    const call = worker.calls.get(entry.call);
+    call.answer = entry;
+    if (call.span) call.span.to ??= entry.time;
+  }
+
+  on_ended(entry, worker) {
+    worker.outcome = entry;
+    for (const span of worker.spans) span.to ??= entry.time;
+  }
+
+  begin(worker, span) {
+    if (worker.wait) worker.wait.to ??= span.from;
+    worker.spans.push(span);
+    return span;
+  }
+
+  stopAll(time) {
+    for (const worker of this.workers.values()) for (const span of worker.spans) span.to ??= time;
+  }
+
+  charge(time, worker, cost, held) {
+    for (const each of [this, ...lineage(worker)]) add(each.spent, cost);
+    this.held += held;
+    if (held) this.spending.push({ time, spent: this.spent.nano_usd, held: this.held });
+  }
+}
+
+const WAITS = {
+  budget: "budget",
+  tenant: "the tenant's cap",
+  child: "another worker",
+  person: "a person",
+  host: "a host",
+};

@@ -1,0 +1,93 @@
+// Each screen loads its data with `load`, which says how many milliseconds to wait before the next
+// call and whether to draw again.
+
+import { get, post } from "./api.js";
+import { controlsOf } from "./controls.js";
+import { h } from "./dom.js";
+import { NANO, date, dollars, firstWords } from "./format.js";
+import { Reader } from "./reader.js";
+import { Run } from "./run.js";
+import { runView, titleOf } from "./run-view.js";
+import { card, dollarInput, field, form, meter, statusPill } from "./widgets.js";
+
+const BUSY_MS = 500;
+const IDLE_MS = 2_000;
+const RUNS_PER_PAGE = 50;
+
+export function runScreen(id, page) {
+  const run = new Run();
+  const reader = new Reader(page.redraw);
+  return {
+    title: () => (run.view ? titleOf(run) : "Outlay"),
+    draw: () => run.view && runView(run, reader, controlsOf(run, page)),
+    async load() {
+      let changed = false;
+      do {
+        changed |= run.absorb(await get(`runs/${encodeURIComponent(id)}/view?after=${run.seq}`));
+      } while (run.view.more);
+      const { status, questions } = run.view;
+      const moving = status === "running" || (status === "waiting" && !questions.length);
+      return { changed, wait: moving ? BUSY_MS : IDLE_MS };
+    },
+  };
+}
+
+export function listScreen(before) {
+  const query = new URLSearchParams({ limit: RUNS_PER_PAGE + 1, ...(before && { before }) });
+  const start = startCard();
+  let runs, approvals;
+  return {
+    title: () => "Runs · Outlay",
+    draw: () => runs && h("main.home", start, runsCard(runs, approvals, before)),
+    async load() {
+      [runs, approvals] = await Promise.all([get(`runs?${query}`), get("approvals")]);
+      return { changed: true, wait: IDLE_MS };
+    },
+  };
+}
+
+function startCard() {
+  // Sending the same form again, after its answer was lost, must not pay for a second run.
+  let key;
+  async function start({ task, usd, plan }) {
+    key ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
+    const body = { task, budget: { usd: Number(usd) }, plan: Boolean(plan) };
+    const run = await post("runs", body, { "Idempotency-Key": key });
+    location.hash = new URLSearchParams({ run: run.run_id });
+  }
+  const planned = h("input", { name: "plan", type: "checkbox", checked: true });
+  const fields = [
+    field("Task", h("textarea", { name: "task", rows: 3, required: true })),
+    field("Budget ($)", dollarInput({ value: "1.00", required: true })),
+    h("label.check", planned, "Plan it first"),
+    h("button.primary", "Start run"),
+  ];
+  const oninput = () => void (key = null);
+  return card("new", "New run", null, form("start", { oninput }, start, fields));
+}
+
+function runsCard(runs, approvals, before) {
+  const asking = new Set(approvals.map((approval) => approval.run_id));
+  const shown = runs.slice(0, RUNS_PER_PAGE);
+  const row = ({ run_id, task, created, status, stop_reason, spent_usd, budget_usd }) =>
+    h(
+      "li",
+      { key: run_id },
+      h("a.gist", { href: `#${new URLSearchParams({ run: run_id })}` }, firstWords(task, 200)),
+      statusPill(asking.has(run_id) ? "waiting" : status, stop_reason),
+      h("span.muted", date(created)),
+      h(
+        "span.cost",
+        dollars(spent_usd * NANO),
+        h("span.muted", ` of ${dollars(budget_usd * NANO)}`),
+        meter(spent_usd, budget_usd),
+      ),
+    );
+  const pages = h(
+    "nav.pages",
+    before && h("a", { href: "#" }, "Newest"),
+    runs.length > shown.length && h("a", { href: `#before=${shown.at(-1).created}` }, "Older"),
+  );
+  const list = shown.length ? h("ul.runs", shown.map(row)) : h("p.muted", "No runs yet.");
+  return card("list", "Runs", pages, list);
+}
