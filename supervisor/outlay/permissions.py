@@ -19,8 +19,8 @@ _UNASKED: dict[str, tuple[Effect, ...]] = {
     "write": ("read", "write"),
     "full": ("read", "write", "irreversible"),
 }
-# One command of plain words and quotes: nothing that chains, redirects or expands.
-_SIMPLE_COMMAND = re.compile(r"""(?:[^;&|<>()`$\\'"\n\r]|'[^']*'|"[^"`$\\]*")*+""")
+# One line of plain words and quotes: nothing that chains, redirects or expands.
+_SIMPLE_COMMAND = re.compile(r"""(?:[^;&|<>()`$\\'"\n\r]|'[^'\n]*'|"[^"`$\\\n]*")*+""")
 _SEPARATORS = re.compile(r"[;&|<>(){}`\n\r]")
 _LEAD_IN = re.compile(r"^(?:(?:\w+=\S*|!|if|then|else|do|time|env|exec|command|nohup|sudo) )+")
 

@@ -11,6 +11,10 @@ import select
 import signal
 import sys
 
+TYPE_CHECKING = False  # Importing typing would slow every start.
+if TYPE_CHECKING:
+    from anyio.abc import Process
+
 _MARK = "OUTLAY_KEEPER"
 _PR_SET_CHILD_SUBREAPER = 36
 _PARENT_CHECK_SECONDS = 0.2
@@ -28,6 +32,14 @@ def kept(*command: str) -> list[str]:
     assert psutil and psutil.origin
     packages = os.path.dirname(os.path.dirname(psutil.origin))  # noqa: PTH120
     return [sys.executable, "-I", "-S", __file__, str(os.getpid()), packages, *command]
+
+
+def dismiss(keeper: "Process") -> None:
+    """Have a keeper kill everything below it, and exit."""
+    # Not terminate(), which may reap the process behind asyncio's back.
+    if keeper.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(keeper.pid, signal.SIGTERM)
 
 
 def _keep(parent: int, packages: str, command: list[str]) -> int:

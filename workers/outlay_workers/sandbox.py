@@ -1,6 +1,5 @@
 """Runs a shell command that a model may have written."""
 
-import contextlib
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from outlay_protocol.text import one_line
 from outlay_workers.bubblewrap import confinement
 from outlay_workers.contract import ToolError
 from outlay_workers.credentials import environment_without_credentials
-from outlay_workers.keeper import kept
+from outlay_workers.keeper import dismiss, kept
 
 HEAD_BYTES = 3_000
 TAIL_BYTES = 7_000
@@ -91,8 +90,7 @@ async def _start(line: list[str], workspace: Path) -> Process:
 
 async def _stop(process: Process) -> None:
     if process.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
-            process.terminate()
+        dismiss(process)
     with anyio.move_on_after(_STOP_SECONDS, shield=True):
         await process.aclose()
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-import math
 from collections import ChainMap
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from types import SimpleNamespace
@@ -40,8 +39,6 @@ class Toolbox:
         self._tools, self._context = tools, context
         self._prepared: dict[str, _Prepared] = {}
         self._cut: dict[str, Envelope] = {}
-        # The shared limiter would let a few dozen blocked tools hold up every other thread.
-        self._threads = anyio.CapacityLimiter(math.inf)
 
     def prepare(self, call: Call) -> Intent:
         """Validate a call and describe it, with no effect on anything."""
@@ -108,18 +105,23 @@ class Toolbox:
             layered = cast(dict[str, str], ChainMap(seen, self._context.seen))
             context = dataclasses.replace(self._context, seen=layered, preview=call.preview)
             function = functools.partial(function, context)
-        if inspect.iscoroutinefunction(function):
-            value = await function()
-        else:
-            value = await self._in_thread(function)
-            value = await value if inspect.isawaitable(value) else value
+        value = await call_without_blocking(function)
         if isinstance(value, AsyncIterator):
             return [item async for item in value]
         # A generator does its work only now, and may block as its function might have.
-        return await self._in_thread(lambda: list(value)) if isinstance(value, Iterator) else value
+        if isinstance(value, Iterator):
+            return await call_without_blocking(lambda: list(value))
+        return value
 
-    async def _in_thread(self, work: Callable[[], Any]) -> Any:
-        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
+
+async def call_without_blocking(function: Callable[[], Any]) -> Any:
+    """Await an async function, or run any other in a thread that a cancellation leaves behind."""
+    if inspect.iscoroutinefunction(function):
+        return await function()
+    # The shared limiter would let a few dozen blocked tools hold up every other thread.
+    alone = anyio.CapacityLimiter(1)
+    value = await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=alone)
+    return await value if inspect.isawaitable(value) else value
 
 
 def _decode(arguments: str) -> dict[str, Any]:

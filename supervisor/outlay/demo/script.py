@@ -9,12 +9,12 @@ INTRODUCTION = (
     "The rest is: worker processes, the ledger, a hung tool killed, and a loop stopped."
 )
 TASK = "Find out why deliveries were late last week."
-BUDGET = Budget(usd=0.5)
+BUDGET = Budget(usd=0.4, steps=200)
 
 _PLAN = [
     {"id": "logs", "goal": "Look for faults in the scanner's log.", "weight": 1},
     {"id": "carrier", "goal": "Ask the carrier about parcel 83.", "weight": 1},
-    {"id": "deliveries", "goal": "Count the late deliveries by dock.", "weight": 1},
+    {"id": "deliveries", "goal": "Count the late deliveries by dock.", "weight": 0.5},
     {"id": "cause", "goal": "Name the cause.", "weight": 1, "after": ["logs", "deliveries"]},
 ]
 _TURNS: dict[str, list[Reply]] = {

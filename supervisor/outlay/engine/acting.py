@@ -43,6 +43,7 @@ class Actor:
         self._detector = StuckDetector()
         self._warned_in: int | None = None
         self._stuck: str | None = None
+        self._lost_at: OpenCall | None = None
 
     @property
     def delegations(self) -> list[OpenCall]:
@@ -57,7 +58,7 @@ class Actor:
             try:
                 ruling = await self._work_through_batches()
             except WorkerLost as lost:
-                await self._watchdog.kill(str(lost))
+                self._lost_between_calls(await self._watchdog.kill(str(lost)))
         if interruption.cancel_called:
             await self._seat.leave()
             self._answer_as_interrupted()
@@ -97,6 +98,13 @@ class Actor:
         if self._worker.unanswered:
             raise WorkerLost("it left calls out")
         return Ruling()
+
+    def _lost_between_calls(self, reason: str) -> None:
+        """Once may be chance. Twice at the same place, and the call's validation is to blame."""
+        call = next(iter(self._worker.unanswered), None)
+        if call and call is self._lost_at:
+            self.answer(call, cut_short(call, "crash", f"The worker was lost: {reason}."))
+        self._lost_at = call
 
     def _order_for(self, call: OpenCall) -> Call:
         tool = self._assignment.tools.get(call.tool)

@@ -40,16 +40,15 @@ async def run_children(
     session.emit(events.Waiting(parent.id, "child"))
     async with task_group() as children:
         for call in calls:
-            if child := hired.get(parent.key_of(call)):
-                children.start_soon(see_through, call, child)
-            elif obstacle := _obstacle(assignment):
-                actor.answer(
-                    call, failure(summary_of(call), "refused", obstacle, "Do it yourself.")
-                )
-            else:
-                child = _hire(assignment, call)
+            child = hired.get(parent.key_of(call))
+            if not child and (obstacle := _obstacle(assignment)):
+                refusal = failure(summary_of(call), "refused", obstacle, "Do it yourself.")
+                actor.answer(call, refusal)
+                continue
+            child = child or _hire(assignment, call)
+            if not child.outcome:
                 session.treasury.allocate({child.id: share})
-                children.start_soon(see_through, call, child)
+            children.start_soon(see_through, call, child)
 
 
 def _obstacle(assignment: Assignment) -> str | None:

@@ -15,7 +15,7 @@ from outlay_protocol.messages import FileChange, ToolSpec
 from outlay_protocol.text import one_line, shorten
 
 _LONGEST_DIFF = 30_000
-_TEST_FILE = re.compile(r"(^|[/_.-])(tests?|specs?|conftest)([/_.-]|$)|Tests?\.", re.IGNORECASE)
+_TEST_FILE = re.compile(r"(?i:(^|[/_.-])(tests?|specs?|conftest)([/_.-]|$))|Tests?\.")
 
 _WORKER = (
     "You work on one goal, with tools, under a hard budget that you are shown each turn. Every"

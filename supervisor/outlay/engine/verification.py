@@ -1,11 +1,8 @@
 """Doubts a claim of finished work: first with code, then with a model that has a fresh context."""
 
-import inspect
-import math
+import functools
 from pathlib import Path
 
-import anyio
-import anyio.to_thread
 import msgspec
 
 from outlay import events
@@ -20,6 +17,7 @@ from outlay_protocol.budget import Amount
 from outlay_protocol.text import shorten, well_formed
 from outlay_workers.contract import ToolError
 from outlay_workers.sandbox import run_command
+from outlay_workers.toolbox import call_without_blocking
 
 MOST_REJECTIONS = 2
 CHECK_SECONDS = 600.0
@@ -111,10 +109,7 @@ async def _run_command(session: Session, command: str) -> str | None:
 async def _run_function(session: Session, check: Check, answer: str) -> str | None:
     value = typed_output(answer, session.output) if session.output else answer
     try:
-        said = await anyio.to_thread.run_sync(
-            check, value, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
-        )
-        said = await said if inspect.isawaitable(said) else said
+        said = await call_without_blocking(functools.partial(check, value))
     except Exception as error:
         said = f"{type(error).__name__}: {error}"
     if said and not isinstance(said, str):

@@ -12,6 +12,7 @@ import anthropic
 import anyio
 import httpx2
 import msgspec
+from anthropic import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 
 from outlay.model.reply import Failure, Reply
 from outlay.money import prices
@@ -173,6 +174,8 @@ class Gateway:
 def _default_client() -> anthropic.AsyncAnthropic:
     try:
         client = anthropic.AsyncAnthropic()
+    except anthropic.CredentialsError as error:
+        raise UsageError(f"No credentials were found: set ANTHROPIC_API_KEY. ({error})") from error
     except (anthropic.AnthropicError, httpx2.InvalidURL) as error:
         raise UsageError(f"Can't set up the model's client: {error}") from error
     if not (client.api_key or client.auth_token or client.credentials):
@@ -190,7 +193,7 @@ def _tamed(client: Any) -> Any:
     if not inspect.iscoroutinefunction(getattr(client, "post", None)):
         raise UsageError("client must be one of the anthropic SDK's async clients.")
     for layer in client.middleware:
-        if type(layer).__module__.startswith("anthropic.lib.middleware"):
+        if isinstance(layer, BetaAutoResumeMiddleware | BetaRefusalFallbackMiddleware):
             raise UsageError(
                 f"{type(layer).__name__} sends requests that can't be budgeted: leave it out."
             )

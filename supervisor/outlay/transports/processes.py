@@ -17,16 +17,18 @@ from outlay.transports.link import GRACE_SECONDS, Link, WorkerUnavailable, ask_t
 from outlay_protocol.mailbox import StreamMailbox, SupervisorEnd
 from outlay_protocol.messages import FromWorker, ToolSource
 from outlay_protocol.text import one_line, printable
-from outlay_workers.keeper import kept
+from outlay_workers.keeper import dismiss, kept
 
 _KEEPER_SECONDS = 5.0
 _output_log = logging.getLogger("outlay.tools")
 
 
 class ProcessLink:
+    lapsed = False
+
     def __init__(self, process: Process, stream: UNIXSocketStream, group: TaskGroup) -> None:
         self.mailbox: SupervisorEnd = StreamMailbox(stream, FromWorker)
-        self._process = process
+        self._process, self.pid = process, process.pid
         self._last_output = ""
         self._output_ended = anyio.Event()
         group.start_soon(self._log_output)
@@ -46,8 +48,8 @@ class ProcessLink:
             with anyio.move_on_after(GRACE_SECONDS):
                 await ask_to_halt(self.mailbox)
                 await self._process.wait()
-            with anyio.move_on_after(_KEEPER_SECONDS), contextlib.suppress(ProcessLookupError):
-                self._process.terminate()
+            with anyio.move_on_after(_KEEPER_SECONDS):
+                dismiss(self._process)
                 await self._process.wait()
             if self._process.returncode is None or self._process.returncode < 0:
                 # The keeper itself hung or was killed, and so has cleared nothing up.
