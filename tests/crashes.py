@@ -1,0 +1,72 @@
+"""SIGKILLs a real supervisor at a random moment, and resumes its run.
+
+python tests/crashes.py 50    does so for that many seeds
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from command import KEY, OUTLAY, UNRULY, wait_until
+from outlay.testing import ScriptedModel, call
+from rig import by_part, part
+
+CAP, STEPS = 1.0, 6
+CALLS = 1 + 3 * (STEPS + 1) + 2 + 2  # plan, work, verify two parts, close and verify
+
+
+def crash_and_resume(seed, folder):
+    """Returns how many model calls had been made at the kill."""
+
+    def work(key):
+        return [*(call("append", line=f"{key}{n}") for n in range(STEPS)), f"answer {key}"]
+
+    plan = [part("a"), part("b"), part("c", "a", "b")]
+    model = ScriptedModel(by_part(**{key: work(key) for key in "abc"}), plan=plan, latency=0.02)
+    dice = random.Random(seed)
+    with model.serve() as url:
+        variables = {
+            "ANTHROPIC_BASE_URL": url,
+            "ANTHROPIC_API_KEY": KEY,
+            "OUTLAY_HOME": f"{folder}/home",
+        }
+        where = {"cwd": folder, "env": os.environ | variables, "stdin": subprocess.DEVNULL}
+
+        def outlay(*arguments):
+            ran = subprocess.run([*OUTLAY, *arguments, "--json"], capture_output=True, **where)
+            assert ran.returncode == 0, ran.stderr
+            return json.loads(ran.stdout)
+
+        command = [*OUTLAY, "run", "Do it.", "--tools", UNRULY, "--usd", str(CAP)]
+        with subprocess.Popen(
+            command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL, **where
+        ) as process:
+            moment = dice.randint(1, CALLS - 1)
+            wait_until(lambda: model.calls >= moment)
+            time.sleep(dice.uniform(0, 0.04))
+            process.kill()
+        made = model.calls
+        result = outlay("resume", outlay("runs")[0]["run_id"])
+        (tenant,) = outlay("tenant", "list")
+
+    spent, lines = result["spent"], Path(folder, "log").read_text().split()
+    assert (result["status"], result["verified"], model.refused) == ("completed", True, [])
+    assert len(lines) == len(set(lines)) >= 3 * STEPS - 2, "a write ran twice, or several were lost"
+    assert model.calls <= CALLS + 2, "finished turns were paid for again"
+    assert spent["usd"] - spent["unconfirmed_usd"] - 1e-9 <= model.usd <= spent["usd"] <= CAP
+    assert (tenant["spent_usd"], tenant["held_usd"]) == (spent["usd"], 0)
+    return made
+
+
+if __name__ == "__main__":
+    for seed in range(int(sys.argv[1])):
+        with tempfile.TemporaryDirectory() as folder:
+            print(
+                f"seed {seed}: killed after {crash_and_resume(seed, folder)} calls; completed",
+                flush=True,
+            )

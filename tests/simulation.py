@@ -1,0 +1,244 @@
+"""Whole runs under random faults, in virtual time. A seed replays exactly.
+
+python tests/simulation.py 0 10000    check a range of seeds
+python tests/simulation.py 17         print the events of one
+"""
+
+import logging
+import random
+import sqlite3
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
+
+import anyio
+import trio
+import trio.testing
+
+from outlay import Budget, Decision, Journal, Supervisor, tool
+from outlay.testing import Reply, ScriptedModel, call
+from outlay.transports.tasks import TaskLink
+from rig import assert_sound, lookup
+
+MOST_SESSIONS = 12
+FAULTS = [
+    *({"fault": fault} for fault in ("cut", "eof", "error", "stall", "drop", "unreachable")),
+    *({"status": status} for status in (429, 500, 529)),
+    {"status": 429, "retry_after": 20},
+    {"stop_reason": "pause_turn"},
+    {"stop_reason": "model_context_window_exceeded"},
+    {"thinking": 6_000},
+]
+
+
+class World:
+    def __init__(self, seed):
+        self.dice = dice = random.Random(seed)
+        self.fault_rate = dice.choice([0, 0.1, 0.3])
+        self.finish_rate = dice.choice([0.02, 0.3, 0.6])
+        self.budget = Budget(
+            usd=dice.choice([0.06, 0.15, 0.5, 2]),
+            tokens=dice.choice([None, None, 40_000]),
+            steps=dice.choice([3, 10, 25]),
+            tool_calls=dice.choice([None, None, 4]),
+            deadline=dice.choice([None, None, 60]),
+        )
+        self.tenant_cap = dice.choice([None, None, 0.1, 0.4])
+        self.options = {
+            "plan": dice.random() < 0.7,
+            "verify": dice.random() < 0.7,
+            "workers": dice.choice([1, 4]),
+            "context_window": dice.choice([None, 8_000]),
+        }
+        self.model = ScriptedModel(self.respond, cache=dice.random() < 0.8, keep_requests=False)
+        self.serial, self.changes, self.approved = 0, Counter(), set()
+        self.links, self.seen, self.down = [], Counter(), False
+        self.tools = [
+            lookup,
+            tool(self.change, name="write", timeout=20),
+            tool(self.change, name="send", timeout=20, effect="irreversible"),
+        ]
+
+    async def change(self, serial: str) -> str:
+        """Change something."""
+        self.changes[serial] += 1
+        await anyio.sleep(self.dice.choice([0, 1, 5, 5, 99]))
+        return f"changed {serial}"
+
+    def respond(self, request):
+        dice = self.dice
+        if dice.random() < self.fault_rate:
+            return Reply("lost", **dice.choice(FAULTS))
+        if dice.random() < 0.01:
+            return dice.choice([Reply(""), Reply(status=400), Reply("no", stop_reason="refusal")])
+        if not request.may_call:
+            return Reply("notes", delay=dice.random())
+        if "submit_plan" in request.tools:
+            return call("submit_plan", subtasks=self.plan())
+        if "submit_verdict" in request.tools:
+            return call("submit_verdict", passed=dice.random() < 0.6, reason="because")
+        if dice.random() < self.finish_rate:
+            return Reply("finished", delay=dice.random())
+        calls = [self.tool_call() for _ in range(dice.choice([1, 1, 3]))]
+        thinking = dice.choice([20, 20, max(request.max_tokens - 200, 0)])
+        return Reply(calls=calls, thinking=thinking, delay=4 * dice.random())
+
+    def plan(self):
+        subtasks = []
+        for n in range(self.dice.randint(1, 5)):
+            after = [f"s{m}" for m in range(n + 1) if self.dice.random() < (0.3 if m < n else 0.03)]
+            weight = self.dice.choice([1, 1, 10])
+            subtasks.append({"id": f"s{n}", "goal": f"Part {n}.", "weight": weight, "after": after})
+        return subtasks
+
+    def tool_call(self):
+        self.serial += 1
+        (name,) = self.dice.choices(["lookup", "write", "send", "delegate"], [10, 6, 1, 1.5])
+        if name == "lookup":
+            query = self.dice.choice(["same", str(self.serial)])
+            return name, {"query": query, "size": self.dice.choice([100, 5_000, 30_000])}
+        return name, {"goal" if name == "delegate" else "serial": f"{name} {self.serial}"}
+
+    def decide(self, request):
+        if approved := self.dice.random() < 0.7:
+            self.approved.add(request.arguments["serial"])
+        return Decision(approved)
+
+    async def approver(self, request):
+        await anyio.sleep(self.dice.choice([0, 500]))
+        return self.decide(request)
+
+    def arrange_trouble(self, run, group):
+        """Pick events of this session at which things go wrong."""
+        kinds = ["crash", "crash", "death", "death", "cancel", "cancel one", "interrupt"]
+        troubles = {
+            run.state.seq + self.dice.randint(1, 70): self.dice.choice(kinds)
+            for _ in range(self.dice.choice([0, 1, 1, 3]))
+        }
+
+        async def cause(trouble):
+            if trouble == "death":
+                for link in self.links:
+                    link._scope.cancel()
+            elif trouble in ("cancel", "crash"):
+                run.cancel()
+            elif run.state.workers and not run.state.ended:
+                if trouble == "interrupt":
+                    run.steer("Hurry.", interrupt=True)
+                else:
+                    run.cancel(self.dice.choice(list(run.state.workers)))
+
+        def listen(event):
+            if trouble := troubles.get(event.seq):
+                self.seen[trouble] += 1
+                # From this event on, nothing more reaches the journal.
+                self.down |= trouble == "crash"
+                group.start_soon(cause, trouble)
+
+        run._session.recorder._listeners.append(listen)
+
+    async def session(self, journal, run_id, calm):
+        self.down = False
+        approver = self.approver if calm or self.dice.random() < 0.5 else None
+        setup = {"client": self.model.client(), "isolation": "task", "approver": approver}
+        async with (
+            Supervisor(tools=self.tools, journal=journal, **setup) as supervisor,
+            anyio.create_task_group() as group,
+        ):
+            if run_id:
+                run = await supervisor.reopen(run_id, self.budget)
+            else:
+                run = await supervisor.start("Do the task.", self.budget, **self.options)
+            if not calm:
+                self.arrange_trouble(run, group)
+            result = await run.result()
+            assert result.answer.strip()
+            assert "Outlay failed" not in (result.error or ""), result.error
+            assert not self.model.refused, self.model.refused
+            assert self.model.usd <= min(self.budget.usd, self.tenant_cap or 1e9)
+            if not self.down:
+                await assert_sound(supervisor, self.model, result, self.budget)
+                tenant = await supervisor.tenants.get("default")
+                assert abs(tenant.spent_usd - result.spent.usd) < 1e-9
+                assert tenant.spent_usd <= (self.tenant_cap or 1e9)
+                assert result.spent.seconds <= self.budget.seconds + 1
+                assert supervisor._open.services.pool.places._free == supervisor._max_workers
+        return result
+
+    async def live(self):
+        async with Journal(":memory:") as journal:
+            await journal.tenants.set("default", usd=self.tenant_cap)
+            commit, run_id = journal.database._commit, None
+
+            def commit_unless_down(batch):
+                if self.down:
+                    raise sqlite3.OperationalError("crashed")
+                commit(batch)
+
+            journal.database._commit = commit_unless_down
+            for sessions in range(MOST_SESSIONS, 0, -1):
+                with anyio.fail_after(10**6):
+                    result = await self.session(journal, run_id, calm=sessions == 1)
+                run_id, crashed, self.down = result.run_id, self.down, False
+                self.seen[result.stop_reason] += not crashed
+                for request in await journal.mail.approvals():
+                    await journal.mail.decide(request.id, self.decide(request))
+                if result.status == "partial" and self.dice.random() < 0.3:
+                    more = {"usd": self.budget.usd * 1.5, "steps": self.budget.steps + 5}
+                    self.budget = Budget(**{**stated(self.budget), **more})
+                elif not crashed and result.status not in ("cancelled", "waiting"):
+                    break
+            assert set(self.changes.values()) <= {1}, "a change ran twice"
+            assert {serial for serial in self.changes if "send" in serial} <= self.approved
+            return [event async for event in journal.events(run_id)]
+
+
+def stated(budget):
+    return {name: getattr(budget, name) for name in Budget.__struct_fields__}
+
+
+@contextmanager
+def seeded(seed, world):
+    """Trio shuffles its ready tasks, so each seed also tries another order of them."""
+    scheduler, create = trio._core._run, TaskLink.__init__
+
+    def noting_links(link, *arguments):
+        create(link, *arguments)
+        world.links.append(link)
+
+    random.seed(seed)
+    with (
+        mock.patch.object(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
+        mock.patch.object(scheduler, "_r", random.Random(seed)),
+        mock.patch.object(TaskLink, "__init__", noting_links),
+    ):
+        yield
+
+
+def simulate(seed):
+    """The run's events, and a count of the troubles and endings that it met."""
+    world = World(seed)
+    with seeded(seed, world):
+        history = trio.run(world.live, clock=trio.testing.MockClock(autojump_threshold=0))
+    return history, world.seen
+
+
+def main(first, last=None):
+    logging.getLogger("outlay").setLevel(logging.ERROR)
+    if last is None:
+        print(*simulate(first)[0], sep="\n")
+        return 0
+    failed, seen = [], Counter()
+    for seed in range(first, last):
+        try:
+            seen += simulate(seed)[1]
+        except Exception as error:
+            failed.append(seed)
+            print(f"seed {seed}: {error!r}", flush=True)
+    print(f"{last - first - len(failed)} of {last - first} seeds hold. Met: {dict(seen)}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

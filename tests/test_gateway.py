@@ -1,0 +1,331 @@
+import base64
+import json
+import struct
+import zlib
+
+import anthropic
+import anyio
+import httpx2
+import pytest
+
+from outlay import Budget, Supervisor, UsageError
+from outlay.model.gateway import MOST_ATTEMPTS
+from outlay.model.reply import Reply as StreamedReply
+from outlay.testing import Reply, ScriptedModel, call
+from rig import (
+    by_part,
+    ended,
+    job,
+    lookup,
+    of_type,
+    part,
+    run,
+    run_with_events,
+    supervising,
+    until,
+    virtual_time,  # noqa: F401
+)
+
+
+def failing(times=1, **how):
+    """A job of two steps, each of whose turns first fails `times` times."""
+    work = job(2)
+    return lambda request: Reply("lost", **how) if request.attempt < times else work(request)
+
+
+@pytest.mark.parametrize(
+    "how", [{"status": 429}, {"status": 529}, {"status": 409}, {"fault": "unreachable"}]
+)
+async def test_a_refused_attempt_is_retried_and_costs_nothing(how):
+    model = ScriptedModel({"Do": failing(2, **how)})
+    result = await run(model)
+    assert ended(result) == ("completed", "done")
+    assert (result.spent.steps, result.spent.unconfirmed_usd) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [{"fault": fault} for fault in ("cut", "eof", "error", "stall", "drop")]
+    + [{"status": status} for status in (408, 500, 504)],
+)
+async def test_an_attempt_that_may_have_been_billed_keeps_its_worst_case(how):
+    model = ScriptedModel({"Do": failing(**how)})
+    result = await run(model)
+    assert ended(result) == ("completed", "done")
+    assert (result.spent.steps, result.spent.tool_calls) == (6, 2)
+    assert result.spent.unconfirmed_usd > 0.1
+
+
+async def test_a_cut_stream_is_charged_its_known_input_and_its_worst_output():
+    model = ScriptedModel({"Do": failing(fault="cut")})
+    _, history = await run_with_events(model, task="Do " + "the task " * 8_000)
+    held, cut = of_type(history, "model_called")[0], of_type(history, "model_replied")[0]
+    assert cut.usage.prompt > 20_000
+    assert cut.unconfirmed == held.max_tokens * 10_000
+    assert cut.cost.nano_usd == cut.usage.cache_write * 2_500 + cut.unconfirmed < held.held.nano_usd
+
+
+async def test_only_the_gateway_retries_and_each_attempt_is_on_record():
+    model = ScriptedModel([Reply(fault="drop")])
+    assert model.client().max_retries > 0
+    result, history = await run_with_events(model)
+    assert ended(result) == ("failed", "error")
+    assert len(model.requests) == len(of_type(history, "model_called")) == MOST_ATTEMPTS
+
+
+async def test_retries_end_with_the_money():
+    model = ScriptedModel([Reply(fault="cut")])
+    assert ended(await run(model, Budget(usd=0.1))) == ("partial", "usd")
+
+
+async def test_backoff_grows_with_jitter():
+    model = ScriptedModel({"Do": failing(5, status=529)})
+    _, history = await run_with_events(model)
+    times = [event.elapsed for event in of_type(history, "model_called")]
+    for first in (0, 6):
+        for n in range(5):
+            assert 0.25 * 2**n <= times[first + n + 1] - times[first + n] <= 0.5 * 2**n
+    assert times[1] - times[0] != pytest.approx(times[7] - times[6], abs=1e-9)
+
+
+async def test_retry_after_holds_back_every_worker():
+    def limited(request):
+        return "a" if request.attempt else Reply(status=429, retry_after=40)
+
+    scripts = by_part(a=limited, b=[call("nap", seconds=1), "b"])
+    model = ScriptedModel(scripts, plan=[part("a"), part("b")])
+    _, history = await run_with_events(model, plan=True)
+    for worker in "ab":
+        _, second = [e.elapsed for e in of_type(history, "model_called") if e.worker == worker]
+        assert 40 <= second < 42
+
+
+async def test_a_wait_that_would_pass_the_deadline_is_not_begun():
+    model = ScriptedModel([Reply(status=429, retry_after=3_000)])
+    result = await run(model, Budget(deadline=60))
+    assert ended(result) == ("partial", "deadline")
+    assert result.spent.seconds < 1
+
+
+async def test_a_slow_stream_outlasts_the_limit_on_silence():
+    result = await run(ScriptedModel([Reply("worth the wait", delay=1_000)]), stream_timeout=60)
+    assert (result.answer, result.spent.steps) == ("worth the wait", 1)
+
+
+@pytest.mark.parametrize("slow", [Reply(fault="stall"), Reply("slow", delay=1_000)])
+async def test_a_cancelled_call_is_settled_once(slow):
+    model = ScriptedModel([slow])
+    async with supervising(model) as supervisor:
+        handle = await supervisor.start("Do it.")
+        await until(lambda: model.requests)
+        await anyio.sleep(5)
+        handle.cancel()
+        result = await handle.result()
+        tenant = await supervisor.tenants.get("default")
+    assert ended(result) == ("cancelled", "cancelled")
+    assert result.spent.seconds < 6
+    assert (tenant.held_usd, tenant.spent_usd) == (0, result.spent.usd)
+    assert result.spent.usd >= model.usd > 0
+
+
+@pytest.mark.parametrize(
+    ("how", "fix"),
+    [
+        ({"status": 401}, "ANTHROPIC_API_KEY"),
+        ({"status": 404}, "model's name"),
+        ({"status": 429, "error_code": "enforced_spend_limit_reached"}, "spend limit"),
+        ({"status": 400}, "400"),
+    ],
+)
+async def test_an_error_that_retrying_cannot_mend_fails_the_run_at_once(how, fix):
+    model = ScriptedModel(lambda request: Reply(**how))
+    result = await run(model, plan=True)
+    assert (*ended(result), len(model.requests), result.spent.usd) == ("failed", "error", 1, 0)
+    assert fix in result.error
+
+
+async def test_an_error_after_some_work_keeps_the_work():
+    result = await run(ScriptedModel([call("lookup", query="kept"), Reply(status=401)]))
+    assert ended(result) == ("partial", "error")
+    assert "fact about kept" in result.answer
+
+
+async def test_caching_is_on_and_thinking_goes_back_intact():
+    model = ScriptedModel({"Do": job(20, size=3_000, thinking=300)})
+    uncached = ScriptedModel({"Do": job(20, size=3_000, thinking=300)}, cache=False)
+    assert (await run(model)).spent.usd < (await run(uncached)).spent.usd / 3
+    replies = [m for m in model.requests[-1].messages if m["role"] == "assistant"]
+    assert [reply["content"][0]["type"] for reply in replies] == ["thinking"] * 20
+
+
+async def test_a_cut_off_call_is_never_run_and_the_limit_is_raised():
+    model = ScriptedModel([Reply(calls=[("lookup", {"query": "a"})], thinking=5_000), "done"])
+    result = await run(model, Budget(usd=0.24))
+    assert (*ended(result), result.spent.tool_calls) == ("completed", "done", 1)
+    assert model.requests[0].max_tokens < 5_000 < model.requests[1].max_tokens
+    assert model.requests[1].turn == 0
+
+
+async def test_a_reply_that_never_fits_is_given_up_on():
+    model = ScriptedModel([Reply("essay", thinking=50_000)])
+    result = await run(model)
+    assert (*ended(result), model.calls) == ("failed", "error", 3)
+    assert any("smaller pieces" in note for note in model.requests[-1].notes)
+
+
+@pytest.mark.parametrize("reason", ["pause_turn", "schema_enforcement_failed", "not_yet_invented"])
+async def test_a_reply_that_is_not_final_is_discarded_and_asked_for_again(reason):
+    replies = iter([Reply(calls=[("lookup", {"query": "a"})], stop_reason=reason), "done"])
+    result = await run(ScriptedModel(lambda request: next(replies)))
+    assert (result.answer, result.spent.steps, result.spent.tool_calls) == ("done", 2, 0)
+
+
+async def test_a_refusal_is_discarded_and_reported():
+    result = await run(ScriptedModel([Reply("half of something", stop_reason="refusal")]))
+    assert (*ended(result), result.spent.steps) == ("partial", "refusal", 1)
+    assert "half of something" not in result.answer
+
+
+async def test_a_stop_sequence_finishes():
+    assert (await run(ScriptedModel([Reply("ok", stop_reason="stop_sequence")]))).answer == "ok"
+
+
+async def test_an_empty_reply_is_paid_for_but_never_replayed():
+    model = ScriptedModel([call("lookup", query="a"), Reply("")])
+    result = await run(model)
+    assert (*ended(result), model.calls) == ("partial", "error", 4)
+    assert {request.turn for request in model.requests[1:]} == {1}
+    assert "was empty" in model.requests[-1].notes[0]
+    assert "fact about a" in result.answer
+
+
+async def test_text_in_any_script_survives_tiny_deltas():
+    text = "naïve 漢字 🙂 \u2028 line\r\nend"
+    model = ScriptedModel([call("lookup", query=text), text], delta_size=1)
+    assert (await run(model)).answer == text
+    assert text in model.requests[1].results[0]["data"]
+
+
+@pytest.mark.parametrize(
+    "written", ['{"a": ', "[1]", '{"a":' * 100 + "1" + "}" * 100, '{"a":' * 100_000]
+)
+def test_unreadable_arguments_mark_the_reply_malformed(written):
+    reply = StreamedReply()
+    block = {"type": "tool_use", "id": "1", "name": "t", "input": {}}
+    delta = {"type": "input_json_delta", "partial_json": written}
+    reply.take({"type": "content_block_start", "index": 0, "content_block": block})
+    reply.take({"type": "content_block_delta", "index": 0, "delta": delta})
+    reply.take({"type": "message_stop"})
+    assert reply.malformed
+    assert not reply.content
+
+
+async def test_content_whose_cost_cannot_be_bounded_is_refused():
+    with pytest.raises(UsageError, match="can't be bounded"):
+        Supervisor(tools=[{"type": "web_search_20250305", "name": "web_search"}])
+    async with supervising(ScriptedModel()) as supervisor:
+        with pytest.raises(UsageError, match="can't be bounded"):
+            await supervisor.run([{"type": "image", "source": {"type": "url", "url": "x"}}])
+
+
+def says(text, usage=None, block=None):
+    usage = {"input_tokens": 1_000, "output_tokens": 10} if usage is None else usage
+    return [
+        {"type": "message_start", "message": {"id": "m", "content": [], "usage": usage}},
+        {
+            "type": "content_block_start",
+            "index": 0,
+            "content_block": block or {"type": "text", "text": ""},
+        },
+        {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}},
+        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage},
+        {"type": "message_stop"},
+    ]
+
+
+def as_sse(stream):
+    return "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in stream).encode()
+
+
+def as_aws_frames(stream):
+    def header(name, value):
+        return bytes([len(name)]) + name + b"\x07" + struct.pack("!H", len(value)) + value
+
+    def frame(event):
+        headers = header(b":message-type", b"event") + header(b":event-type", b"chunk")
+        body = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
+        lengths = struct.pack("!II", 16 + len(headers) + len(body), len(headers))
+        whole = lengths + struct.pack("!I", zlib.crc32(lengths)) + headers + body
+        return whole + struct.pack("!I", zlib.crc32(whole))
+
+    return b"".join(map(frame, stream))
+
+
+class TestOtherServersAndClients:
+    @pytest.fixture
+    def anyio_backend(self):
+        return "asyncio"
+
+    async def through(self, kind, content, status=200, model="claude-sonnet-5-6", **credentials):
+        seen = []
+
+        def answer(request):
+            seen.append(request)
+            return httpx2.Response(status, content=content)
+
+        http = httpx2.AsyncClient(transport=httpx2.MockTransport(answer))
+        client = kind(http_client=http, base_url="http://127.0.0.1", **credentials)
+        setup = {"isolation": "task", "journal": ":memory:", "plan": False, "verify": False}
+        async with Supervisor(client=client, tools=[lookup], model=model, **setup) as supervisor:
+            return await supervisor.run("Do it."), seen
+
+    async def test_vertex_gets_its_own_address_and_regional_price(self):
+        where = {"region": "europe-west1", "project_id": "p", "access_token": "t"}
+        result, seen = await self.through(
+            anthropic.AsyncAnthropicVertex, as_sse(says("hi")), **where
+        )
+        assert "models/claude-sonnet-5-6:streamRawPredict" in str(seen[0].url)
+        assert (result.answer, result.spent.usd) == ("hi", pytest.approx(0.0021 * 1.1))
+
+    async def test_bedrock_gets_its_own_framing_and_price(self):
+        model, where = "us.anthropic.claude-sonnet-5-6", {"aws_region": "us-east-1", "api_key": "t"}
+        frames = as_aws_frames(says("hi"))
+        result, seen = await self.through(
+            anthropic.AsyncAnthropicBedrock, frames, model=model, **where
+        )
+        assert seen[0].url.path == f"/model/{model}/invoke-with-response-stream"
+        assert (result.answer, result.spent.usd) == ("hi", pytest.approx(0.0021 * 1.1))
+
+    async def test_a_server_that_reports_no_usage_is_never_free(self):
+        result, _ = await self.through(
+            anthropic.AsyncAnthropic, as_sse(says("hi", {})), api_key="k"
+        )
+        assert result.answer == "hi"
+        assert result.spent.usd == result.spent.unconfirmed_usd > 0.1
+
+    async def test_a_lone_surrogate_in_a_reply_is_replaced(self):
+        result, _ = await self.through(
+            anthropic.AsyncAnthropic, as_sse(says("a\ud83d")), api_key="k"
+        )
+        assert result.answer == "a\ufffd"
+
+    async def test_a_server_tool_in_a_reply_stops_the_run(self):
+        stream = as_sse(says("hi", block={"type": "server_tool_use"}))
+        result, seen = await self.through(anthropic.AsyncAnthropic, stream, api_key="k")
+        assert (*ended(result), len(seen)) == ("failed", "error", 1)
+
+    async def test_an_error_that_echoes_the_key_does_not_pass_it_on(self):
+        key = "sk-test-0123456789abcdef"
+        echo = json.dumps({"error": {"message": f"bad key {key}"}})
+        result, _ = await self.through(anthropic.AsyncAnthropic, echo, 401, api_key=key)
+        assert "bad key [key]" in result.error
+
+    async def test_middleware_that_sends_requests_of_its_own_is_refused(self):
+        extra = anthropic.BetaRefusalFallbackMiddleware([{"model": "claude-opus-5-6"}])
+        with pytest.raises(UsageError, match="can't be budgeted"):
+            await self.through(anthropic.AsyncAnthropic, b"", api_key="k", middleware=[extra])
+
+    async def test_a_sync_client_is_refused(self):
+        with pytest.raises(UsageError, match="async clients"):
+            async with Supervisor(client=anthropic.Anthropic(api_key="k"), journal=":memory:"):
+                pass

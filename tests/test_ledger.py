@@ -1,0 +1,160 @@
+import copy
+
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from outlay.money import policy
+from outlay.money.ledger import RUN, Ledger, LedgerError
+from outlay_protocol.budget import NOTHING, Amount
+
+LIMIT = Amount(1_000, 1_000, 100, 100)
+amounts = st.builds(Amount, *(st.integers(0, part // 2) for part in LIMIT.parts()))
+fractions = st.floats(0, 1)
+picks = st.integers(0, 1_000)
+
+
+def books(ledger):
+    return {name: (a.free, a.spent, a.held, a.limit) for name, a in ledger.accounts.items()}
+
+
+@seed(2026)
+@settings(max_examples=150, stateful_step_count=60, deadline=None, database=None)
+class AnyOrder(RuleBasedStateMachine):
+    """Spending is tallied here too, so that the ledger isn't checked against itself alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.ledger, self.limit = Ledger(LIMIT), LIMIT
+        self.paid, self.holds, self.serial = [], {}, 0
+        self.ledger.open("first")
+
+    def worker(self, pick):
+        names = list(self.ledger.accounts)[1:]
+        return names[pick % len(names)]
+
+    def attempt(self, operation, *arguments):
+        before = copy.deepcopy(books(self.ledger))
+        try:
+            operation(*arguments)
+        except LedgerError:
+            assert books(self.ledger) == before
+            return False
+        return True
+
+    @rule(pick=picks, top=st.booleans())
+    def hire(self, pick, top):
+        self.ledger.open(f"w{len(self.ledger.accounts)}", RUN if top else self.worker(pick))
+
+    @rule(pick=picks, amount=amounts)
+    def allocate(self, pick, amount):
+        self.attempt(self.ledger.allocate, self.worker(pick), amount)
+
+    @rule(pick=picks, share=fractions)
+    def borrow(self, pick, share):
+        self.attempt(
+            self.ledger.borrow, self.worker(pick), self.ledger.run.free.scaled(share * 1.2)
+        )
+
+    @rule(pick=picks, share=fractions)
+    def hold(self, pick, share):
+        name, self.serial = self.worker(pick), self.serial + 1
+        amount = self.ledger[name].free.scaled(share * 1.2)
+        if self.attempt(self.ledger.hold, name, self.serial, amount):
+            self.holds[self.serial] = name, amount
+
+    @precondition(lambda self: self.holds)
+    @rule(pick=picks, share=fractions)
+    def settle(self, pick, share):
+        self.close(list(self.holds)[pick % len(self.holds)], share)
+
+    @rule(pick=picks)
+    def call_a_tool(self, pick):
+        if self.attempt(self.ledger.spend, name := self.worker(pick), Amount(tool_calls=1)):
+            self.paid.append((name, Amount(tool_calls=1)))
+
+    @rule(pick=picks, to_pool=st.booleans())
+    def reclaim(self, pick, to_pool):
+        self.ledger.reclaim(self.worker(pick), to_pool=to_pool)
+
+    @rule(pick=picks)
+    def kill(self, pick):
+        self.end(self.worker(pick))
+
+    @rule(limit=amounts, more=st.booleans())
+    def set_a_new_total(self, limit, more):
+        limit = self.limit + limit if more else limit
+        if self.attempt(self.ledger.set_limit, limit):
+            self.limit = limit
+
+    def close(self, hold, share):
+        name, held = self.holds.pop(hold)
+        self.ledger.settle(hold, held.scaled(share))
+        self.paid.append((name, held.scaled(share)))
+        assert not self.attempt(self.ledger.settle, hold, held)
+
+    def end(self, name):
+        for hold in [hold for hold, (holder, _) in self.holds.items() if holder == name]:
+            self.close(hold, 1)
+        self.ledger.reclaim(name)
+
+    def below(self, account, entries):
+        within = (amount for name, amount in entries if account in self.ledger[name].lineage())
+        return sum(within, NOTHING)
+
+    @invariant()
+    def spent_and_held_are_within_the_limit_at_every_level(self):
+        assert self.ledger.run.limit == self.limit
+        for account in self.ledger.accounts.values():
+            assert account.spent == self.below(account, self.paid)
+            assert account.held == self.below(account, self.holds.values())
+            assert not (account.spent + account.held).beyond(account.limit)
+            assert min(account.free.parts()) >= 0
+
+    @invariant()
+    def nothing_is_made_or_lost(self):
+        frees = [(name, account.free) for name, account in self.ledger.accounts.items()]
+        for account in self.ledger.accounts.values():
+            assert self.below(account, frees) + account.spent + account.held == account.limit
+
+    def teardown(self):
+        for name in reversed(list(self.ledger.accounts)[1:]):
+            self.end(name)
+        assert not self.ledger.holds
+        assert not any(account.held for account in self.ledger.accounts.values())
+        assert self.ledger.run.free + self.ledger.run.spent == self.limit
+
+
+TestAnyOrder = AnyOrder.TestCase
+
+
+def test_a_negative_amount_is_refused():
+    ledger = Ledger(LIMIT)
+    ledger.open("a")
+    with pytest.raises(LedgerError, match="negative"):
+        ledger.allocate("a", Amount(nano_usd=-1))
+
+
+def test_an_overrun_is_recorded_as_it_was():
+    ledger = Ledger(Amount(100))
+    ledger.hold(RUN, 1, Amount(100))
+    ledger.settle(1, Amount(130))
+    assert ledger.run.spent == Amount(130)
+    with pytest.raises(LedgerError, match="short of usd"):
+        ledger.hold(RUN, 2, Amount(1))
+
+
+@seed(2026)
+@settings(database=None, deadline=None)
+@pytest.mark.parametrize("total", [LIMIT, Amount(10**15, 10**15, 7, 1)])
+@given(weights=st.lists(st.floats(1e-300, 1e300), min_size=1, max_size=15))
+def test_shares_never_add_up_to_more_than_there_is(total, weights):
+    shares = policy.split(total, dict(enumerate(weights)))
+    left = total - sum(shares.values(), NOTHING)
+    assert all(0 <= part < len(weights) for part in left.parts())
+
+
+def test_the_pool_feeds_those_who_fit_in_order():
+    needs = [("a", Amount(60)), ("b", Amount(60)), ("c", Amount(30))]
+    assert list(policy.feed(Amount(100), needs)) == ["a", "c"]

@@ -1,0 +1,87 @@
+import pytest
+
+from outlay import UsageError
+from outlay.permissions import Permissions
+from outlay.settings import Settings
+
+
+def shell(command, **settings):
+    return Permissions(Settings(**settings)).judge("shell", "irreversible", command)
+
+
+@pytest.mark.parametrize(
+    ("autonomy", "verdicts"),
+    [("ask", "run ask ask"), ("write", "run run ask"), ("full", "run run run")],
+)
+def test_each_level_runs_more_unasked(autonomy, verdicts):
+    judge = Permissions(Settings(autonomy=autonomy)).judge
+    assert [
+        judge("t", effect, "") for effect in ("read", "write", "irreversible")
+    ] == verdicts.split()
+
+
+@pytest.mark.parametrize(
+    "command", ["pytest", "pytest -q", " pytest -q ", "pytest -k 'a; b'", 'pytest -k "a and (b)"']
+)
+def test_an_allowed_command_runs(command):
+    assert shell(command, allow=["shell:pytest *"]) == "run"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"pytest -q{glue}rm x" for glue in ("; ", " && ", " || ", " | ", " & ", "\n", "\r")),
+        "pytest $(rm x)",
+        "pytest `rm x`",
+        'pytest "$(rm x)"',
+        'pytest "`rm x`"',
+        "pytest <(rm x)",
+        "pytest > x",
+        "pytest ${x:=y}",
+        "pytest \\'; rm x #'",
+        "pytest #'\nrm x #'",
+        'pytest #"\nrm x #"',
+        "pytest $'\\''; rm x #'",
+        "pytest 'open",
+        "pytests",
+        "X=1 pytest -q",
+    ],
+)
+def test_an_allowed_command_cannot_bring_another(command):
+    assert shell(command, allow=["shell:pytest *"]) == "ask"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "rm x",
+        "ls; rm x",
+        "ls && rm  x",
+        "echo $(rm x)",
+        "/bin/rm x",
+        "A=1 rm x",
+        "'rm' x",
+        "sudo rm x",
+    ],
+)
+def test_deny_wins_wherever_the_command_stands(command):
+    assert shell(command, autonomy="full", allow=["shell"], deny=["shell:rm *"]) == "deny"
+
+
+def test_a_check_may_be_run_unasked_but_only_as_it_is():
+    checks = ["ruff check && pytest -q"]
+    assert shell("ruff check && pytest -q", checks=checks) == "run"
+    assert shell("ruff check && pytest -q; rm x", checks=checks) == "ask"
+
+
+def test_allowing_one_shell_command_for_the_run_allows_no_other():
+    judge, always = Permissions(Settings()).judge, [("shell", "make"), ("send", "a")]
+    assert judge("shell", "irreversible", "make", always) == "run"
+    assert judge("shell", "irreversible", "make install", always) == "ask"
+    assert judge("send", "irreversible", "b", always) == "run"
+
+
+@pytest.mark.parametrize("rule", ["", ":x", "shell:", "shel:rm *"])
+def test_a_rule_that_could_match_nothing_is_refused(rule):
+    with pytest.raises(UsageError, match="rule"):
+        Permissions(Settings(deny=[rule])).require_known(["shell"])

@@ -1,0 +1,34 @@
+from collections import Counter
+
+import pytest
+
+from simulation import simulate
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_the_promises_hold_under_random_faults(first):
+    seen = Counter()
+    for seed in range(first, first + 50):
+        try:
+            seen += simulate(seed)[1]
+        except Exception as error:
+            error.add_note(f"To replay it: python tests/simulation.py {seed}")
+            raise
+    assert seen.keys() >= {"crash", "death", "cancelled", "done", "usd", "steps"}
+
+
+def test_a_seed_replays_exactly():
+    def story(seed):
+        return [
+            (
+                event.type,
+                event.elapsed,
+                getattr(event, "worker", None),
+                getattr(event, "cost", None),
+            )
+            for event in simulate(seed)[0]
+        ]
+
+    stories = [story(seed) for seed in range(12)]
+    assert stories == [story(seed) for seed in range(12)]
+    assert len({tuple(each) for each in stories}) == 12
