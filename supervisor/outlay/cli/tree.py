@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from rich.table import Table
 from rich.text import Text
 
-from outlay.cli.output import STATUS_STYLES, dollars, duration, plain
+from outlay.cli.output import STATUS_STYLES, counted, dollars, duration, plain
 from outlay.money.ledger import Account
 from outlay.state import RunState
 from outlay.worker_state import WorkerState
 from outlay_protocol.text import one_line
 
-_BAR_WIDTH = 20
+_BAR_WIDTH = 16
 
 
 def render(state: RunState, elapsed: float, hint: str = "") -> Table:
-    grid = Table.grid(padding=(0, 2))
-    for justify in ("left", "left", "right", "right", "left"):
+    grid = Table.grid(padding=(0, 2), expand=True)
+    for justify in ("left", "left", "right", "right"):
         grid.add_column(justify=justify, no_wrap=True)
+    grid.add_column(no_wrap=True, ratio=1)  # In a narrow terminal, only this one is cut.
     clock = f"{duration(int(elapsed))} of {duration(state.budget.seconds)}"
     grid.add_row(Text("run", "bold"), *_figures(state.ledger.run), Text(clock))
     for branch, worker in _walk(state, None, ""):
@@ -49,12 +50,12 @@ def _figures(account: Account) -> tuple[Text, Text, Text]:
         ("·" * (_BAR_WIDTH - owned), "dim"),
     )
     money = Text.assemble(dollars(spent.usd), (f" / {dollars(whole / 1e9)}", "dim"))
-    return bar, money, Text(f"{spent.steps} st", "dim")
+    return bar, money, Text(counted(spent.steps, "step"), "dim")
 
 
 def _activity(state: RunState, worker: WorkerState) -> Text:
     if worker.outcome:
         return Text(worker.activity, STATUS_STYLES.get(worker.outcome.status, "yellow"))
     if awaited := [name for name in worker.job.after if not state.workers[name].outcome]:
-        return plain(one_line(f"after {', '.join(awaited)}", 28), "dim")
-    return plain(one_line(worker.activity, 28))
+        return plain(f"after {', '.join(awaited)}", "dim")
+    return plain(worker.activity)
