@@ -51,13 +51,14 @@ def browser():
 def page(browser):
     """Every test also shows that no script failed, and that the policy had nothing to block."""
     page, faults = browser.new_page(), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("console", lambda line: line.type == "error" and faults.append(line.text))
     page.requested = []
     page.on("request", lambda request: page.requested.append(request.url))
     yield page
     page.close()
-    assert not faults
+    # The browser also logs each refusal by the service, which some tests ask for.
+    assert [fault for fault in faults if not fault.startswith("Failed to load resource")] == []
 
 
 @dataclass
@@ -295,7 +296,8 @@ def test_a_run_is_steered_cancelled_and_resumed_with_more_money(page, serve):
 def test_it_asks_for_a_token_and_rides_out_a_lost_connection(page, serve):
     site = serve(ScriptedModel(["Done."]))
     site.do(site.supervisor.tenants.set, "default", usd=25, per="day")
-    page.goto(site.url.removesuffix("/"))
+    headers = page.goto(site.url.removesuffix("/")).headers
+    assert headers["content-security-policy"].startswith("default-src 'none'")
     page.get_by_label("Token").fill("wr\u00f6ng\u2026")
     press(page, "Sign in")
     expect(page.get_by_role("alert")).to_have_text("That token was not accepted.")

@@ -202,6 +202,8 @@ def _noted(event: events.AnyEvent) -> Noted | None:
             return Noted(time, event.worker, "summary", "Carries on from a summary")
         case events.Steered():
             return Noted(time, event.worker, "person", f"Instruction: {event.text}")
+        case events.ApprovalRequested(request=request):
+            return Noted(time, event.worker, "person", f"Asks to call {request.tool}")
         case events.ApprovalDecided(decision=decision):
             verdict = "Approved" if decision.approved else "Denied"
             if decision.approved and decision.arguments is not None:

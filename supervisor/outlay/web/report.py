@@ -14,6 +14,7 @@ from outlay.web.views import view
 OPENING = '<!doctype html>\n<html lang="en" data-generator="outlay report">\n'
 """How every report starts, so that one can be told from any other file."""
 
+_STYLESHEET = re.compile(r'rel="stylesheet" href="static/(.+?)"')
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(.+)";\n', re.MULTILINE)
 
 
@@ -23,7 +24,8 @@ async def report(journal: Journal, run_id: str) -> str:
         views.append(await view(journal, run_id, views[-1].seq))
     # In ASCII and with no "<", nothing in it can end the element or upset a terminal.
     data = json.dumps(msgspec.to_builtins(views), separators=(",", ":")).replace("<", r"\u003c")
-    script, style = _with_imports("report.js", set()), _read("page.css") + _read("run.css")
+    script = _with_imports("report.js", set())
+    style = "".join(map(_read, _STYLESHEET.findall(_read("index.html"))))
     policy = f"{LOCKED_DOWN}; script-src {_hash(script)}; style-src {_hash(style)}"
     return f"""{OPENING}<head>
 <meta charset="utf-8">

@@ -4,6 +4,7 @@ import time
 
 import msgspec
 
+from outlay.events import Event
 from outlay.store.journal import Journal, Standing
 from outlay.web.entries import AnyEntry, entries_of
 from outlay_protocol.messages import Effect
@@ -27,7 +28,9 @@ class View(msgspec.Struct, kw_only=True):
     created: float
     status: Standing
     elapsed: float
-    """Running time. It moves on between events."""
+    """Running time, at the last event."""
+    since: float
+    """Seconds since the last event, if the run is running."""
     questions: list[Question]
     entries: list[AnyEntry]
     seq: int
@@ -42,26 +45,24 @@ async def view(journal: Journal, run_id: str, after: int = 0) -> View:
     record = await journal.record(run_id)
     # From one event back, which tells the time when nothing is new.
     page = await journal.page(run_id, max(after - 1, 0))
-    seq = page[-1].seq if page else after
-    elapsed = page[-1].elapsed if page else 0.0
+    last = page[-1] if page else Event(seq=after, at=time.time())
     more = await journal.database.read(
         lambda connection: connection.execute(
-            "SELECT 1 FROM events WHERE run = ? AND seq > ?", (run_id, seq)
+            "SELECT 1 FROM events WHERE run = ? AND seq > ?", (run_id, last.seq)
         ).fetchone()
     )
-    if page and record.status == "running" and not more:
-        elapsed += max(time.time() - page[-1].at, 0)
     return View(
         run_id=run_id,
         tenant=record.tenant,
         created=record.created,
         status=record.status,
-        elapsed=elapsed,
+        elapsed=last.elapsed,
+        since=max(time.time() - last.at, 0) if record.status == "running" and not more else 0,
         questions=[
             Question(each.id, each.worker, each.tool, each.effect, each.description, each.expires)
             for each in reversed(await journal.mail.approvals(run_id=run_id))
         ],
         entries=[entry for event in page if event.seq > after for entry in entries_of(event)],
-        seq=seq,
+        seq=last.seq,
         more=bool(more),
     )

@@ -4,8 +4,7 @@ export const NANO = 1e9;
 
 export function dollars(nano) {
   const places = nano >= 100 * NANO || Math.round(nano) % (NANO / 100) === 0 ? 2 : 4;
-  const digits = { minimumFractionDigits: places, maximumFractionDigits: places };
-  return `$${(nano / NANO).toLocaleString("en-US", digits)}`;
+  return `$${(nano / NANO).toFixed(places)}`;
 }
 
 export function count(number) {
@@ -29,7 +28,10 @@ export function date(unixTime) {
 }
 
 export function firstWords(text, most) {
-  const line = text.slice(0, 4 * most).trim().replace(/\s+/g, " ");
+  const line = text
+    .slice(0, 4 * most)
+    .trim()
+    .replace(/\s+/g, " ");
   return line.length > most ? `${[...line].slice(0, most - 1).join("")}…` : line;
 }
 

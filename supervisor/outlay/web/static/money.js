@@ -53,7 +53,10 @@ function plotter(run, part) {
     chart: (summary, paths) =>
       h(
         "div.chart",
-        h("div.scale", [top, top / 2, 0].map((value) => h("span", PARTS[part].show(value)))),
+        h(
+          "div.scale",
+          [top, 0].map((value) => h("span", PARTS[part].show(value))),
+        ),
         h(
           "svg",
           { ...frame, "aria-label": summary },
@@ -67,11 +70,19 @@ function plotter(run, part) {
 }
 
 function ledger(run, part) {
-  const columns = { allocated: "Given", borrowed: "Borrowed", spent: "Spent", reclaimed: "Returned" };
+  const columns = {
+    allocated: "Given",
+    borrowed: "Borrowed",
+    spent: "Spent",
+    reclaimed: "Returned",
+  };
   // A worker often borrows steps and no money, which would otherwise look like no loan at all.
   const instead = ({ steps }) => h("span.muted", steps ? counted(steps, "step") : "–");
   const cell = (amount, column) =>
-    h("td", amount[part] ? PARTS[part].show(amount[part]) : instead(column === "borrowed" && amount));
+    h(
+      "td",
+      amount[part] ? PARTS[part].show(amount[part]) : instead(column === "borrowed" && amount),
+    );
   const row = (worker) =>
     h(
       "tr",

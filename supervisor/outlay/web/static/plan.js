@@ -17,7 +17,7 @@ export function planCard(run, reader) {
   );
   const graph = h(
     "div.graph",
-    { "--columns": columns, "--gutter": columns > 1 ? GUTTER : 0 },
+    { "data-deep": columns > 3, "--columns": columns, "--gutter": columns > 1 ? GUTTER : 0 },
     h("svg", { viewBox: `0 0 ${columns} ${rows}`, preserveAspectRatio: "none" }, arrows),
     run.subtasks.map((worker) => node(worker, places.get(worker.id), run, reader)),
   );

@@ -9,6 +9,8 @@ const reported = new Run();
 for (const view of JSON.parse(document.getElementById("views").textContent)) reported.absorb(view);
 
 const banner = h("header.top", h("span.brand", "Outlay"), h("p.tenant.muted", "Report of a run"));
-const reportReader = new Reader(() => patch(document.body, [banner, runView(reported, reportReader)]));
+const reportReader = new Reader(() =>
+  patch(document.body, [banner, runView(reported, reportReader)]),
+);
 document.title = printable(titleOf(reported));
 reportReader.redraw();

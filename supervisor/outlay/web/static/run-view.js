@@ -34,7 +34,8 @@ export function runView(run, reader, controls) {
 }
 
 export function titleOf(run) {
-  return `${run.view.questions.length ? "Needs approval: " : ""}${firstWords(run.task, 60)} · Outlay`;
+  const alert = run.view.questions.length ? "Needs approval: " : "";
+  return `${alert}${firstWords(run.task, 60)} · Outlay`;
 }
 
 function heading(run, reader, controls) {
@@ -72,23 +73,29 @@ function totals(run) {
   const parts = Object.entries(PARTS).map(([part, { label, show }]) =>
     tile(label, show, run.spent[part], run.limit[part], part === "nano_usd" ? run.held : 0),
   );
-  const worstCase = `${dollars(run.unconfirmed)} of the money spent is a worst case, for calls whose cost was never reported.`;
+  const worstCase = " of the money spent is a worst case, for calls that never reported a cost.";
   return [
     h("dl.totals", parts, tile("Time", duration, run.elapsed, run.seconds)),
-    run.unconfirmed > 0 && h("p.muted", worstCase),
+    run.unconfirmed > 0 && h("p.muted", dollars(run.unconfirmed), worstCase),
   ];
 }
 
 function answerCard({ result, view }) {
   const { answer, error, verified, changed_files: files } = result;
-  if (["waiting", "parked"].includes(view.status)) return null;
+  // A run that is waiting or parked has a result too, but its answer is still to come.
+  if (view.status !== result.status || view.status === "waiting") return null;
   return card(
     "answer",
     "Answer",
     verified !== null && (verified ? pill("verified", "good") : pill("failed its check", "bad")),
-    h("p.prose", answer),
+    h("p.prose.scrolls", { tabindex: 0 }, answer),
     !answer.includes(error) && h("p.prose.error", error),
-    files.length > 0 && h("p.files.muted", "Changed: ", files.map((path) => h("code", path))),
+    files.length > 0 &&
+      h(
+        "p.files.muted",
+        "Changed: ",
+        files.map((path) => h("code", path)),
+      ),
   );
 }
 

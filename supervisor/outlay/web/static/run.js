@@ -15,8 +15,17 @@ function lineage(worker) {
   return worker ? [worker, ...lineage(worker.parent)] : [];
 }
 
+/** What a worker is doing now, if anything. */
+export function currentSpan({ spans }) {
+  return spans.findLast((span) => span.to === undefined);
+}
+
+function isBusy(worker) {
+  return ["model", "tool"].includes(currentSpan(worker)?.kind);
+}
+
 /** What a worker has been given and not given back. */
-export function share({ allocated, borrowed, reclaimed }, part) {
+function share({ allocated, borrowed, reclaimed }, part) {
   return allocated[part] + borrowed[part] - reclaimed[part];
 }
 
@@ -38,9 +47,9 @@ export class Run {
     const changed = JSON.stringify(view) !== JSON.stringify(this.view);
     this.view = view;
     this.seq = view.seq;
-    // A run's clock, guessed between events, must never be seen to go back.
-    this.elapsed = view.status === "running" ? Math.max(view.elapsed, this.elapsed ?? 0) : view.elapsed;
     for (const entry of entries) this[`on_${entry.type}`](entry, this.workers.get(entry.worker));
+    // The run's clock stands still while it is queued, or only a person could move it on.
+    this.elapsed = view.elapsed + ([...this.workers.values()].some(isBusy) ? view.since : 0);
     return changed;
   }
 
@@ -81,11 +90,25 @@ export class Run {
 
   on_joined({ worker: id, role, goal, after, parent: parentId }) {
     const parent = this.workers.get(parentId);
-    const own = role === "worker" ? `var(--series-${this.subtasks.length % COLOURS})` : "var(--own)";
+    const own =
+      role === "worker" ? `var(--series-${this.subtasks.length % COLOURS})` : "var(--own)";
     const worker = {
-      ...{ id, role, goal, after, parent, children: [], depth: lineage(parent).length },
-      ...{ allocated: nothing(), borrowed: nothing(), reclaimed: nothing(), spent: nothing() },
-      ...{ turns: [], notes: [], spans: [], calls: new Map(), colour: parent?.colour ?? own },
+      id,
+      role,
+      goal,
+      after,
+      parent,
+      children: [],
+      depth: lineage(parent).length,
+      colour: parent?.colour ?? own,
+      allocated: nothing(),
+      borrowed: nothing(),
+      reclaimed: nothing(),
+      spent: nothing(),
+      turns: [],
+      notes: [],
+      spans: [],
+      calls: new Map(),
     };
     this.workers.set(id, worker);
     parent?.children.push(worker);
@@ -105,7 +128,11 @@ export class Run {
   }
 
   on_waited({ time, on }, worker) {
-    worker.wait = this.begin(worker, { kind: "wait", from: time, label: `waiting for ${WAITS[on]}` });
+    worker.wait = this.begin(worker, {
+      kind: "wait",
+      from: time,
+      label: `waiting for ${WAITS[on]}`,
+    });
   }
 
   on_called(entry, worker) {

@@ -14,10 +14,17 @@ const KEYS = {
   person: "person",
 };
 
+/** A long run has thousands, and one that is over never changes. */
+const settledBars = new WeakMap();
+
 export function timelineCard(run, reader) {
   const lanes = run.tree.map((worker) => {
     const label = { "--depth": worker.depth, onclick: () => reader.reveal(worker) };
-    const bars = worker.spans.map((span) => bar(span, worker, run, reader));
+    const bars = worker.spans.map((span) => {
+      const drawn = settledBars.get(span) ?? bar(span, worker, run, reader);
+      if (span.to !== undefined && (!span.turn || span.turn.reply)) settledBars.set(span, drawn);
+      return drawn;
+    });
     return h(
       "div.lane",
       { key: worker.id, "--colour": worker.colour },

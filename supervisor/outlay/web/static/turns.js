@@ -42,7 +42,9 @@ function note({ time, kind, text }) {
 function turnSummary({ time, turn, purpose, held, reply, calls }) {
   const called = calls.map((call) => `${call.tool} ${call.arguments}`).join(", ");
   const gist = firstWords(called || reply?.said || reply?.error || "…", 200);
-  const problem = reply?.error ? "error" : calls.find((call) => call.answer?.problem)?.answer.problem;
+  const problem = reply?.error
+    ? "error"
+    : calls.find((call) => call.answer?.problem)?.answer.problem;
   return [
     h("span.time", duration(time)),
     h("span.number", `Turn ${turn}`),

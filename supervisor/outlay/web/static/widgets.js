@@ -1,6 +1,7 @@
 // The small pieces that every view uses.
 
 import { h } from "./dom.js";
+import { currentSpan } from "./run.js";
 
 const TONES = { completed: "good", running: "busy", failed: "bad", cancelled: "idle" };
 const REASONS = {
@@ -31,7 +32,7 @@ export function workerPill(worker, run) {
   }
   if (!spans.length) return pill("not started", "idle");
   if (run.view.status !== "running") return pill("paused", "idle");
-  return pill(spans.findLast((span) => span.to === undefined)?.label ?? "working", "busy");
+  return pill(currentSpan(worker)?.label ?? "working", "busy");
 }
 
 /** Outlay's own workers have names in brackets, which read better without. */
