@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 import msgspec
+from nats.js import JetStreamContext
 from nats.js.errors import BucketNotFoundError, KeyNotFoundError, KeyWrongLastSequenceError
 from nats.js.kv import KeyValue
 
@@ -49,18 +50,19 @@ class Accounts:
     async def _opened(self) -> AsyncIterator[KeyValue]:
         try:
             with reaching():
-                self._bucket = self._bucket or await self._open()
+                jetstream = self._connection.jetstream  # It fails at once if the server is away.
+                self._bucket = self._bucket or await _open(jetstream)
                 yield self._bucket
         except Unreachable:
             self._bucket = None
             raise
 
-    async def _open(self) -> KeyValue:
-        jetstream = self._connection.jetstream
-        try:
-            return await jetstream.key_value(BUCKET)
-        except BucketNotFoundError:
-            return await jetstream.create_key_value(bucket=BUCKET)
+
+async def _open(jetstream: JetStreamContext) -> KeyValue:
+    try:
+        return await jetstream.key_value(BUCKET)
+    except BucketNotFoundError:
+        return await jetstream.create_key_value(bucket=BUCKET)
 
 
 async def _read(bucket: KeyValue, key: str) -> tuple[Account | None, int]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -156,10 +157,11 @@ class Connection(anyio.AsyncContextManagerMixin):
         except (nats.errors.Error, OSError) as error:
             cause = _cause(self._last_error or error)
             hint = "check the address, and that the server is running"
-            if "authorization" in cause.lower():
-                hint = "give --nats with the right credentials in it, or --nats-creds"
-            elif "ssl" in cause.lower() or "certificate" in cause.lower():
+            if re.search("SSL|certificate", cause):
                 hint = "check --nats-ca, --nats-cert and --nats-key"
+            # A server that refuses a client may hang up before its reason has been read.
+            elif re.search("Authorization|reset|Broken pipe|lost", cause):
+                hint = "give --nats with the right credentials in it, --nats-creds or --nats-cert"
             raise UsageError(f"Can't reach NATS at {self.address} ({cause}): {hint}.") from None
         # A wrong address fails at once, but a server that has answered is waited for.
         client.options["max_reconnect_attempts"] = -1

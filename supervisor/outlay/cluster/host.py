@@ -70,12 +70,12 @@ class Host(anyio.AsyncContextManagerMixin):
         self._tools = faces(self._specs)
         self._shell_is_safe = unconfined or bool(find_bubblewrap(self._folder))
         self.name = f"{socket.gethostname()}:{os.getpid()}"
-        self._taking = anyio.CancelScope()
         self._relays: set[Relay] = set()
         self._changed = Pulse()
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        self._taking = anyio.CancelScope()
         async with AsyncExitStack() as stack:
             self._connection = await stack.enter_async_context(Connection(self._nats))
             self._guard = await stack.enter_async_context(_warden())

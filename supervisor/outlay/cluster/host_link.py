@@ -46,6 +46,8 @@ class HostLink:
     def _take(self, message: Packet | End) -> Ack | None:
         if isinstance(message, Packet) and (self._killing or not self._lease.held):
             return None
+        if isinstance(message, End) and self._killing:
+            message = End(message.reason)  # Its lease was withdrawn, which is not the host's fault.
         self._lease.renew(now())
         return self._channel.take(message)
 

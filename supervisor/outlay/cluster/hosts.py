@@ -71,7 +71,8 @@ class _Search:
         self._offered: set[str] = set()
         self._refusals: dict[str, str] = {}
         self._heard = Pulse()
-        self._last_hope = anyio.current_time()
+        # Counted, not timed, so that a pause of this process isn't taken for the hosts' silence.
+        self._empty_rounds = 0
 
     async def run(self, waiting: Callable[[], None]) -> HostLink:
         try:
@@ -114,12 +115,12 @@ class _Search:
                         queue = (self._offered - posted).pop()
                         await work_queue.post(self._connection, queue, ticket)
                         posted.add(queue)
-                        self._last_hope = anyio.current_time()
                 except Unreachable as error:
                     problem = f"NATS doesn't answer ({error})."
                     await anyio.sleep(RETRY_SECONDS)
         self._offered.clear()
-        if not posted and anyio.current_time() - self._last_hope >= settings.patience:
+        self._empty_rounds = 0 if posted else self._empty_rounds + 1
+        if self._empty_rounds * _ROUND_SECONDS >= settings.patience:
             raise WorkerUnavailable(
                 f"No host at {settings.address} took the work in {settings.patience:g} s."
                 f" {problem or self._why_not()}"

@@ -77,7 +77,9 @@ class Relay:
                     lambda: not channel.unsent or channel.ending or not lease.held
                 )
                 beating.cancel_scope.cancel()
-        with anyio.move_on_after(lease.beat if self._leaving else lease.seconds):
+        with anyio.move_on_after(
+            lease.beat if self._leaving else max(lease.beat, lease.until - now())
+        ):
             await channel.tell(self._peer, ending, lease.beat)
         return ending
 
