@@ -9,6 +9,7 @@ import httpx2
 import uvicorn
 
 from outlay import Budget, Supervisor, tool
+from outlay.concurrency import task_group
 from outlay.service import create_app
 from outlay.service.server import listen, url_of
 
@@ -29,10 +30,15 @@ async def send(text: str) -> str:
 @asynccontextmanager
 async def listening(app):
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+
+    async def serve():
+        with anyio.CancelScope(shield=True):
+            await server.serve([listener])
+
     with listen("127.0.0.1", 0) as listener:
         url = url_of(listener)
-        async with anyio.create_task_group() as group:
-            group.start_soon(server.serve, [listener])
+        async with task_group() as group:
+            group.start_soon(serve)
             try:
                 yield url
             finally:

@@ -182,10 +182,10 @@ async def test_a_run_is_cancelled_resumed_and_steered(tmp_path):
         assert (kinds.count("run_ended"), kinds[-1]) == (2, "run_ended")
 
 
-@pytest.mark.parametrize("approved", [True, False])
-async def test_a_decision_lets_a_waiting_run_go_on_and_counts_once(tmp_path, approved):
+@pytest.mark.parametrize(("approved", "name"), [(True, "serve"), (False, "serve"), (True, None)])
+async def test_a_decision_lets_a_waiting_run_go_on_and_counts_once(tmp_path, approved, name):
     model = ScriptedModel(SENDS)
-    async with serving(model, tmp_path) as site:
+    async with serving(model, tmp_path, name=name) as site:
         run_id = await start(site.acme)
         [asked] = (await reaches(site.acme, run_id, "waiting"))["approvals"]
         assert (await site.acme.get("/approvals")).json() == [asked]

@@ -97,8 +97,13 @@ def outside_tmp():
         yield Path(folder)
 
 
-async def test_commands_and_checks_see_no_other_workspace_nor_the_journal(outside_tmp):
+@pytest.mark.parametrize("in_home", [False, True])
+async def test_commands_and_checks_see_no_other_workspace_nor_the_journal(
+    outside_tmp, monkeypatch, in_home
+):
     require("bwrap")
+    if in_home:
+        monkeypatch.setenv("OUTLAY_HOME", str(outside_tmp))
     (outside_tmp / "work/acme").mkdir(parents=True)
     (outside_tmp / "work/acme/plans.txt").write_text("merger")
     (outside_tmp / "public.txt").write_text("timetable")
@@ -111,7 +116,7 @@ async def test_commands_and_checks_see_no_other_workspace_nor_the_journal(outsid
     by_shell = model.requests[-1].last_results[0]["data"]["output"]
     for seen in (by_shell, (outside_tmp / "work/globex/seen.txt").read_text()):
         assert seen.startswith("globex\ncat: ../acme/plans.txt: No such file")
-        assert "timetable" in seen
+        assert ("timetable" in seen) is not in_home
         assert seen.endswith("0\n")
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from outlay.cli import launch
 from outlay.cli.launch import Flags
-from outlay.cli.output import quiet_logs
+from outlay.cli.nats import nats_in
 from outlay.home import home
 from outlay.permissions import SHELL, Rule
 from outlay.service import server
@@ -32,9 +32,8 @@ def serve(flags: Flags) -> None:
     maximum, setup = _maximum(flags), _setup(flags)
     if not find_bubblewrap(workspaces) and not flags["unconfined"]:
         setup = _without_commands(setup)
-    supervisor = Supervisor(name=_NAME, **setup)
+    supervisor = Supervisor(name=_NAME, nats=nats_in(flags), **setup)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    quiet_logs()
 
     async def announce() -> None:
         url, tokens = server.url_of(listener), supervisor.journal.tokens

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,7 +15,7 @@ from starlette.responses import Response
 from outlay import events, web
 from outlay.approvals import ApprovalRequest, Decision
 from outlay.commands import check_text
-from outlay.errors import Conflict, UnknownRun
+from outlay.errors import Busy, Conflict, UnknownRun
 from outlay.service import bodies
 from outlay.service.bodies import RunDetail
 from outlay.service.limits import within
@@ -118,12 +118,7 @@ async def resume_run(
     service: Service, caller: Caller, run_id: str, body: bodies.Resumption
 ) -> RunDetail:
     """Carry on with a run that stopped short."""
-    state = await service.journal.state(run_id)
-    if Path(state.settings.dir) != service.workspaces.of(caller.tenant, service.journal.path):
-        raise Conflict("This run works outside the tenant's workspace: resume it where it began.")
-    budget = within(service.max_budget, body.budget, state.budget)
-    with _blaming("budget"):
-        await service.supervisor.reopen(run_id, budget)
+    await _resume(service, run_id, body.budget)
     return await _detail(service, run_id)
 
 
@@ -137,6 +132,10 @@ async def list_approvals(service: Service, caller: Caller) -> list[ApprovalReque
 async def decide(service: Service, caller: Caller, approval_id: str, body: Decision) -> RunDetail:
     """Approve or deny a call. Only the first decision counts."""
     run_id = await service.supervisor.decide(approval_id, body, tenant=caller.tenant)
+    record = await service.journal.record(run_id)
+    if record.status == "waiting" and not record.service:  # A named supervisor does this itself.
+        with suppress(UsageError, Busy):  # The decision stands, and the run's status tells.
+            await _resume(service, run_id, None)
     return await _detail(service, run_id)
 
 
@@ -151,6 +150,15 @@ async def health(service: Service) -> bodies.Health:
     """Check that the supervisor is open and its journal answers."""
     await service.journal.database.read(lambda c: c.execute("PRAGMA user_version").fetchone())
     return bodies.Health("ok")
+
+
+async def _resume(service: Service, run_id: str, limits: bodies.Limits | None) -> None:
+    state = await service.journal.state(run_id)
+    if Path(state.settings.dir) != service.workspaces.of(state.tenant, service.journal.path):
+        raise Conflict("This run works outside the tenant's workspace: resume it where it began.")
+    budget = within(service.max_budget, limits, state.budget)
+    with _blaming("budget"):
+        await service.supervisor.reopen(run_id, budget)
 
 
 async def _detail(service: Service, run_id: str) -> RunDetail:

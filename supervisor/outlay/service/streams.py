@@ -69,7 +69,8 @@ class EventStream(StreamingResponse):
         self._streams, self._still_allowed = streams, still_allowed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        turn = anyio.Lock(fast_acquire=True)
+        # Taking it yields, so that a long backlog neither hogs the loop nor misses a hang-up.
+        turn = anyio.Lock()
 
         async def write(chunk: object) -> None:
             async with turn:
