@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from cluster_rig import Server
 from outlay import BUILTIN_TOOLS, FILE_TOOLS, UsageError
 from outlay.service.endpoints import OPERATIONS
 from outlay.testing import ScriptedModel, call
@@ -149,3 +150,11 @@ async def test_a_run_in_the_operators_own_folder_is_not_resumed_by_request(tmp_p
         run.cancel()
         await run.result()
         assert refusal(await site.acme.post(f"/runs/{run.id}/resume")) == (409, None)
+
+
+async def test_with_nats_a_tenant_is_told_its_shared_cap(tmp_path):
+    with Server(tmp_path) as nats:
+        options = {"nats": nats.url, "tools": [], "isolation": "process"}
+        async with serving(ScriptedModel(), tmp_path, **options) as site:
+            await site.supervisor.shared_tenants.set("acme", usd=7)
+            assert (await site.acme.get("/tenant")).json()["usd"] == 7
