@@ -155,7 +155,7 @@ async def test_what_one_worker_leaves_goes_to_one_that_needs_it():
         return ScriptedModel(scripts, plan=[part(name) for name in sizes], latency=1)
 
     ample = await run(skewed(), Budget(usd=50), plan=True, workers=8)
-    tight = Budget(usd=round(ample.spent.usd / 0.7, 3), steps=2_000)
+    tight = Budget(usd=round(ample.spent.usd / 0.78, 3), steps=2_000)
     result = await run(skewed(), tight, plan=True, workers=8)
     assert ended(result) == ("completed", "done")
     for each in result.subtasks:

@@ -1,5 +1,6 @@
 """The journal on a real disk, shared by real processes."""
 
+import asyncio
 import os
 import sqlite3
 import stat
@@ -127,3 +128,30 @@ def test_eight_calls_at_once_from_two_processes_cannot_pass_a_tenants_cap(outlay
     assert 0.2 < model.usd <= 0.3
     assert acme["spent_usd"] == pytest.approx(sum(each.json["spent"]["usd"] for each in ran))
     assert acme["held_usd"] == 0
+
+
+def test_a_file_that_holds_the_key_is_not_changed(outlay):
+    (outlay.workspace / "settings.py").write_text(f"key = '{KEY}'\ndebug = 1\n")
+    edit = call("edit_file", path="settings.py", old="debug = 1", new="debug = 0")
+    model = outlay.serve(ScriptedModel([call("read_file", path="settings.py"), edit, "done"]))
+    assert outlay("run", "Do it.", "--no-plan", "--json").json["changed_files"] == []
+    assert "holds the API key" in model.requests[2].last_results[0]["error_message"]
+
+
+async def test_a_caller_that_asyncio_cancels_at_any_point_leaves_no_run_adrift(tmp_path):
+    model = ScriptedModel({"Do": job(3)})
+    async with supervising(model, journal=tmp_path / "journal.db") as supervisor:
+        bystander = await supervisor.start("Do the task.")
+        for patience in range(60):
+            running = asyncio.ensure_future(supervisor.run("Do it."))
+            for _ in range(patience):
+                await asyncio.sleep(0)
+            running.cancel()
+            await asyncio.wait([running])
+        assert (await bystander.result()).status == "completed"
+        with anyio.fail_after(30):
+            while "running" in (statuses := [r.status for r in await supervisor.journal.runs()]):
+                await anyio.sleep(0.05)
+        tenant = await supervisor.tenants.get("default")
+    assert statuses.count("cancelled") > 40
+    assert (tenant.held_usd, tenant.spent_usd >= model.usd) == (0, True)

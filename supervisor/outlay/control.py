@@ -17,7 +17,7 @@ async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> No
     if record.status not in _UNFINISHED:
         raise Conflict(f"Run {run_id} has ended already ({record.status}).")
     if worker is not None:
-        workers = (await journal.state(run_id)).workers
+        workers = (await journal.state(run_id)).unfinished
         return await journal.mail.send(run_id, check_command(Cancel(worker), workers))
     with journal.owners.register() as owner, anyio.CancelScope(shield=True):
         try:
@@ -36,5 +36,5 @@ async def steer(
     """A run that isn't running gets the instruction when it is resumed."""
     if (await journal.record(run_id)).status == "completed":
         raise Conflict(f"Run {run_id} is complete.")
-    workers = () if worker is None else (await journal.state(run_id)).workers
+    workers = () if worker is None else (await journal.state(run_id)).unfinished
     await journal.mail.send(run_id, check_command(Steer(text, worker, interrupt), workers))

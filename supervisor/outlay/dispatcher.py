@@ -6,8 +6,8 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from typing import Any, Self
 
 import anyio
@@ -97,7 +97,8 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         if not isinstance(budget, Budget):
             raise UsageError(f"The budget must be a Budget, such as Budget(usd=1), not {budget!r}.")
         settings, (checks, output) = self.check(task, budget, options), self._code_in(options)
-        with self._admission():
+
+        async def begin() -> Run:
             if shared := self.services.shared_tenants:
                 await shared.admit(tenant)
             root = start_root(self._telemetry.tracer)
@@ -109,16 +110,20 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             recorder = self._recorder(RunState(started), log, root)
             return self._launch(Session(recorder, self.services, checks, output))
 
+        return await self._admit(begin)
+
     async def reopen(
         self, run_id: str, totals: Budget | Mapping[str, float] | None, options: Options
     ) -> Run:
-        with self._admission():
+        async def begin() -> Run:
             await self._journal.claim(run_id, self._owner, sharing=bool(self._settings.nats))
             try:
                 return await self._reopen(await self._journal.state(run_id), totals, options)
             except BaseException:
                 await self._release(run_id)
                 raise
+
+        return await self._admit(begin)
 
     async def _reopen(
         self, state: RunState, totals: Budget | Mapping[str, float] | None, options: Options
@@ -158,20 +163,36 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         merged = self._options | options
         return [c for c in merged.get("checks", ()) if callable(c)], merged.get("output")
 
-    @contextmanager
-    def _admission(self) -> Iterator[None]:
+    async def _admit(self, begin: Callable[[], Awaitable[Run]]) -> Run:
+        """On a task of its own, so that a cancelled caller can't leave a run owned but idle."""
         if self._closing:
             raise Busy("The supervisor is shutting down: try again shortly.", _RETRY_SECONDS)
         if len(self.runs) + self._admitting >= self._room:
             raise Busy("The queue of runs is full: try again shortly.", _RETRY_SECONDS)
+
+        async def attempt() -> Run | Exception:
+            try:
+                return await begin()
+            except Exception as refusal:
+                return refusal
+            finally:
+                self._admitting -= 1
+                self._changed.send()
+
+        async def withdraw() -> None:
+            if isinstance(unwanted := await admission, Run):
+                unwanted.cancel()
+
         self._admitting += 1
+        admission = self._group.start_soon(attempt)
         try:
-            # Shielded, since a run that is on record as ours must also be running.
-            with anyio.CancelScope(shield=True):
-                yield
-        finally:
-            self._admitting -= 1
-            self._changed.send()
+            outcome = await admission
+        except anyio.get_cancelled_exc_class():
+            self._group.start_soon(withdraw)
+            raise
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def _recorder(self, state: RunState, log: RunLog, root: Span) -> Recorder:
         listeners: list[Listener] = [functools.partial(self._telemetry.metrics.observe, state)]

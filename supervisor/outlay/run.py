@@ -68,13 +68,13 @@ class Run:
     def cancel(self, worker: str | None = None) -> None:
         """Stop the run, or one worker, whose budget then goes to the others."""
         if not self.state.ended:
-            self._session.obey(check_command(Cancel(worker), self.state.workers))
+            self._session.obey(check_command(Cancel(worker), self.state.unfinished))
 
     def steer(self, text: str, *, worker: str | None = None, interrupt: bool = False) -> None:
         """Tell every worker, or one, at its next turn. `interrupt` first stops its tool calls."""
         if self.state.ended:
             raise Conflict(f"Run {self.id} has ended.")
-        self._session.obey(check_command(Steer(text, worker, interrupt), self.state.workers))
+        self._session.obey(check_command(Steer(text, worker, interrupt), self.state.unfinished))
 
     def pause(self) -> None:
         """Start no more model or tool calls, and stop the clock, until `unpause`."""

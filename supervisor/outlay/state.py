@@ -51,6 +51,12 @@ class RunState:
         """The subtasks that the answer rests on."""
         return [self.workers[name] for name in self.subtasks if name not in self.replaced]
 
+    @property
+    def unfinished(self) -> list[str]:
+        """The workers that are at work, or that a resume could set to work again."""
+        workers = self.workers.values()
+        return [w.id for w in workers if not (w.outcome and w.outcome.status == "completed")]
+
     def children(self, parent: str | None) -> list[WorkerState]:
         return [worker for worker in self.workers.values() if worker.job.parent == parent]
 
@@ -110,10 +116,9 @@ class RunState:
         instruction = f"An instruction from the person who set the task: {event.text}"
         if event.worker is None:
             self.instructions.append(instruction)
-        for worker in self.workers.values():
-            finished = worker.outcome and worker.outcome.status == "completed"
-            if event.worker in (None, worker.id) and not finished:
-                worker.tell(instruction)
+        for name in self.unfinished:
+            if event.worker in (None, name):
+                self.workers[name].tell(instruction)
 
     def _decide(self, event: events.ApprovalDecided) -> None:
         asked, decision = self.approvals.pop(event.approval), event.decision

@@ -4,13 +4,13 @@ A worker holds no key, no budget and no conversation. So it can spend nothing by
 fresh one can take its place at any point.
 """
 
-import contextlib
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import anyio
 
-from outlay_protocol.errors import Disconnected, ProtocolError
+from outlay_protocol.errors import ProtocolError
 from outlay_protocol.mailbox import WorkerEnd
 from outlay_protocol.messages import (
     Act,
@@ -18,7 +18,6 @@ from outlay_protocol.messages import (
     Begin,
     Call,
     Dismiss,
-    Halt,
     Intent,
     Proceed,
     Ready,
@@ -26,69 +25,43 @@ from outlay_protocol.messages import (
     ToWorker,
 )
 from outlay_workers.contract import ToolContext
+from outlay_workers.line import Line
 from outlay_workers.toolbox import Toolbox
 from outlay_workers.tools import AnyTool
 
 
 async def serve(mailbox: WorkerEnd, tools: Mapping[str, AnyTool]) -> None:
     """Take one assignment after another, until halted or cut off."""
-    with contextlib.suppress(Disconnected):
-        await mailbox.send(Ready())
-        order = await mailbox.receive()
+    async with Line(mailbox) as line:
+        order = await line.ask(Ready())
         while isinstance(order, Assign):
             context = ToolContext(Path(order.workspace), order.deadline, dict(order.seen))
-            last = await work(mailbox, Toolbox(tools, context))
-            order = await mailbox.receive() if isinstance(last, Dismiss) else last
-        if not isinstance(order, Halt):
-            raise ProtocolError(f"{type(order).__name__} came out of turn")
+            order = await work(line, Toolbox(tools, context))
+            if isinstance(order, Dismiss):
+                order = await line.next_order()
+        raise ProtocolError(f"{type(order).__name__} came out of turn")
 
 
-async def work(mailbox: WorkerEnd, toolbox: Toolbox) -> ToWorker:
+async def work(line: Line, toolbox: Toolbox) -> ToWorker:
     """Work on one assignment. Returns the message that ended it."""
-    waiting: list[Call] = []
-    await mailbox.send(Think())
-    order = await mailbox.receive()
-    while True:
-        match order:
-            case Act(calls):
-                waiting, cleared = list(calls), []
-            case Proceed(call_ids):
-                cleared = call_ids
-            case _:
-                return order
-        # Listening while the tools run is what lets `Halt` interrupt them.
-        async with anyio.create_task_group() as acting:
-            acting.start_soon(_act, mailbox, toolbox, cleared, waiting)
-            try:
-                order = await mailbox.receive()
-            except Disconnected:
-                order = Halt()
-            if isinstance(order, Halt):
-                acting.cancel_scope.cancel()
-
-
-async def _act(
-    mailbox: WorkerEnd, toolbox: Toolbox, cleared: list[str], waiting: list[Call]
-) -> None:
-    """Run the calls that were cleared, then ask for the next batch or the next thought."""
 
     async def run(call_id: str) -> None:
-        finished = await toolbox.run(call_id)
-        with contextlib.suppress(Disconnected):
-            await mailbox.send(finished)
+        await line.tell(await toolbox.run(call_id))
 
-    async with anyio.create_task_group() as running:
-        for call_id in cleared:
-            running.start_soon(run, call_id)
-    intents = [Intent(c.id) if c.host else toolbox.prepare(c) for c in _take_batch(waiting)]
-    with contextlib.suppress(Disconnected):
-        await mailbox.send(Begin(intents) if intents else Think())
+    while isinstance(order := await line.ask(Think()), Act):
+        for batch in _batches(order.calls):
+            intents = [Intent(call.id) if call.host else toolbox.prepare(call) for call in batch]
+            ruling = await line.ask(Begin(intents))
+            if not isinstance(ruling, Proceed):
+                return ruling
+            async with anyio.create_task_group() as running:
+                for call_id in ruling.call_ids:
+                    running.start_soon(run, call_id)
+    return order
 
 
-def _take_batch(waiting: list[Call]) -> list[Call]:
+def _batches(calls: list[Call]) -> Iterator[list[Call]]:
     """Reads that stand together run in parallel. Anything else runs alone, in order."""
-    batch = waiting[:1]
-    while len(batch) < len(waiting) and batch[0].parallel and waiting[len(batch)].parallel:
-        batch.append(waiting[len(batch)])
-    del waiting[: len(batch)]
-    return batch
+    for parallel, neighbours in itertools.groupby(calls, key=lambda call: call.parallel):
+        together = list(neighbours)
+        yield from [together] if parallel else ([call] for call in together)

@@ -142,7 +142,8 @@ class Actor:
         batch = [each for each in ruling.cleared if each.tool.name != delegate.name]
         try:
             if batch:
-                await self._session.commit()
+                # If a power cut loses the start of a read, it merely runs again.
+                await self._session.commit(durable=any(each.effect != "read" for each in batch))
             return await self._watchdog.run(batch)
         finally:
             for each in batch:

@@ -61,6 +61,10 @@ class Admission:
         if call.decision and not call.decision.approved:
             message = f"A person denied this call. {call.decision.reason}".strip()
             return failure(summary_of(call), "denied", message, Forbidden.hint)
+        if intent.change and self._session.holds_key(intent.change.before or b""):
+            # The journal would have to keep the key, for undo.
+            message = "This file holds the API key, so it can't be changed."
+            return failure(summary_of(call), "forbidden", message, Forbidden.hint)
         return decode_envelope(intent.refusal) if intent.refusal else None
 
     def _admit(self, call: OpenCall, intent: Intent, ruling: Ruling) -> Envelope | None:

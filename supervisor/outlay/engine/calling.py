@@ -14,6 +14,7 @@ from outlay.engine.stops import Fatal, Stop
 from outlay.model.reply import Reply
 from outlay.model.request import Request, text_of
 from outlay.money import policy
+from outlay.money.prices import Usage
 from outlay.store.tenants import Grant
 from outlay_protocol.budget import NOTHING, Amount
 
@@ -34,6 +35,14 @@ class Caller:
     def worst_case(self, request: Request, output: int) -> Amount:
         nano_usd = self._tariff.worst(request.most_input, output, caching=request.caching)
         return Amount(nano_usd, request.most_input + output, steps=1)
+
+    async def wait_for_budget(self, request: Request, least_output: int) -> None:
+        """Return with a seat, and with enough free for the request's worst case."""
+        least, cached = self.worst_case(request, least_output), self._worker.conversation.cached
+        as_read = self._tariff.cost(Usage(cache_read=cached))
+        refund = self._tariff.worst(cached, 0, caching=True) - as_read
+        await self._seat.wait_for_budget(least, refund)
+        await self._seat.take()
 
     async def ask(
         self, request: Request, purpose: events.Purpose, least_output: int, sent: Sequence[str] = ()
@@ -121,8 +130,7 @@ class Caller:
         least, wait = self.worst_case(request, least_output), _FIRST_TENANT_WAIT
         while True:
             if purpose == "work":
-                await self._seat.wait_for_budget(least)
-                await self._seat.take()
+                await self.wait_for_budget(request, least_output)
             elif lacking := self._assignment.top_up(least, last_words=purpose == "wrap_up"):
                 raise Stop(lacking)
             output = self._output_within(

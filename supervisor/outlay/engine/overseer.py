@@ -105,6 +105,7 @@ class _Overseer:
     async def _wrap_up(self, stop: Stop) -> None:
         worker = self._worker
         tie_up(self._session.recorder, worker)
+        self._session.treasury.restore_reserve(worker.id)
         has_more_to_say = worker.exchanges and not (worker.last_words or worker.claim)
         works = worker.job.role in ("worker", "repair")
         if works and has_more_to_say and stop.reason in (*LIMITS, "stuck"):

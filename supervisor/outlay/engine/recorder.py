@@ -39,8 +39,8 @@ class Recorder:
         if isinstance(event, events.ModelReplied) and not self.state.warned:
             self._warn_if_near_limit()
 
-    async def commit(self) -> None:
-        await self.log.commit()
+    async def commit(self, *, durable: bool = True) -> None:
+        await self.log.commit(durable=durable)
         if (warning := self.log.tenant_warning) and not self.state.ended:
             self.log.tenant_warning = None
             self.emit(events.Alert("tenant", "warning", warning))

@@ -73,13 +73,19 @@ class Seat:
             self.lapsed = link.lapsed
             self._pool.release(self._session.holder, None)
 
-    async def wait_for_budget(self, need: Amount) -> None:
-        """Let another have the seat until the worker has `need`, or stop if it never will."""
+    async def wait_for_budget(self, need: Amount, refund: int = 0) -> None:
+        """Let another have the seat until the worker has `need`, or stop if it never will.
+
+        `refund` is the nano-dollars of it that a cache hit would give back.
+        """
         treasury, worker = self._session.treasury, self._worker
         lacking = self._assignment.top_up(need)
-        if lacking and worker.job.role != "planner" and treasury.worth_waiting(worker.id):
-            await self.leave()
-            lacking = await treasury.wait_for(worker.id, need)
+        if lacking and worker.job.role != "planner":
+            if treasury.worth_waiting(worker.id):
+                await self.leave()
+                lacking = await treasury.wait_for(worker.id, need, refund)
+            elif treasury.back_with_reserve(worker.id, need, refund):
+                lacking = None
         if lacking:
             raise Stop(lacking)
 

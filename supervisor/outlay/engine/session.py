@@ -76,6 +76,10 @@ class Session:
     def redact(self, text: str) -> str:
         return self.services.gateway.redact(text)
 
+    def holds_key(self, content: bytes) -> bool:
+        text = content.decode("latin-1")
+        return self.redact(text) != text
+
     def halt(self, stop: Stop, *, parked: bool = False) -> None:
         """End the run now, with no more model calls."""
         if not self.halted:

@@ -30,13 +30,16 @@ class Thinker:
 
     async def think(self) -> None:
         """Take one turn. A usable reply leaves the worker with calls to make, or with a claim."""
-        await self._session.until_unpaused()
         await self._summarise_if_due()
-        await self._seat.take()
+        # All waiting comes first, so that what the model is then told is up to date.
+        draft = self._request([*self._unsent(), self._budget_left()])
+        await self._caller.wait_for_budget(draft, self._least_output)
+        await self._session.until_unpaused()
         texts = [*self._unsent(), self._budget_left()]
         if self._assignment.submit_tool and (order := self._order_to_submit(texts)):
             texts.append(order)
         reply = await self._caller.ask(self._request(texts), "work", self._least_output, texts)
+        self._session.treasury.restore_reserve(self._worker.id)
         if usable(reply, "work"):
             self._wasted = 0
             wanted = min(reply.usage.output * 5 // 4, policy.MOST_OUTPUT)

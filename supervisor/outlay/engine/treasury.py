@@ -17,6 +17,7 @@ from outlay_protocol.budget import NOTHING, Amount, Part
 @dataclass
 class _Waiter:
     need: Amount
+    refund: int
     answered: anyio.Event
     lacking: Part | None = None
 
@@ -28,6 +29,7 @@ class Treasury:
         self._recorder, self._ledger = recorder, recorder.state.ledger
         self._waiters: dict[str, _Waiter] = {}
         self.reserve = NOTHING
+        self._backed: set[str] = set()
 
     def pool(self, *, with_reserve: bool = False) -> Amount:
         return self._ledger.run.free.beyond(NOTHING if with_reserve else self.reserve)
@@ -48,12 +50,27 @@ class Treasury:
         self._emit(events.Borrowed(worker, policy.loan(shortfall, pool, borrowers)))
         return None
 
+    def back_with_reserve(self, worker: str, need: Amount, refund: int) -> bool:
+        """As a last resort, lend the reserve for the part of a hold that is likely to come back."""
+        shortfall = need.beyond(self._ledger[worker].free)
+        kept = self.reserve.beyond(Amount(refund))
+        if self._ledger.run.free.beyond(kept).lacks(shortfall):
+            return False
+        self._emit(events.Borrowed(worker, shortfall))
+        self._backed.add(worker)
+        return True
+
+    def restore_reserve(self, worker: str) -> None:
+        if worker in self._backed:
+            self._backed.remove(worker)
+            reclaim(self._recorder, self._state.workers[worker], to_pool=True)
+
     def worth_waiting(self, worker: str) -> bool:
         return any(not w.outcome and w.id != worker for w in self._state.workers.values())
 
-    async def wait_for(self, worker: str, need: Amount) -> Part | None:
+    async def wait_for(self, worker: str, need: Amount, refund: int) -> Part | None:
         """As `top_up`, but wait as long as another worker might leave enough."""
-        waiter = self._waiters[worker] = _Waiter(need, anyio.Event())
+        waiter = self._waiters[worker] = _Waiter(need, refund, anyio.Event())
         self._emit(events.Waiting(worker, "budget"))
         try:
             self.review()
@@ -77,6 +94,9 @@ class Treasury:
             reclaim(self._recorder, self._state.workers[worker], to_pool=True)
         pool = self.pool()
         shares = policy.feed(pool, needs)
+        for worker, need in [] if shares else needs:
+            if self.back_with_reserve(worker, need, self._waiters[worker].refund):
+                return self._wake(worker)
         if not shares and not self._awaiting_a_person():
             # None can go on, so each gets an equal part for its last words.
             shares = policy.split(pool, dict.fromkeys(self._waiters, 1.0))
@@ -86,6 +106,7 @@ class Treasury:
             if amount:
                 self._emit(events.Borrowed(worker, amount))
             self._wake(worker)
+        return None
 
     def _wake(self, worker: str) -> None:
         self._waiters.pop(worker).answered.set()

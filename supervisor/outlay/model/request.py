@@ -46,6 +46,12 @@ class Conversation:
     def exchanges(self) -> int:
         return len(self.messages) // 2
 
+    @property
+    def cached(self) -> int:
+        """How many tokens the next call is likely to read from the cache, going by the last."""
+        usage = self.last_usage
+        return usage.cache_read and usage.cache_read + usage.cache_write
+
     def append(self, user: Sequence[Block], assistant: Sequence[Block], usage: Usage) -> None:
         self.messages += _message("user", user), _message("assistant", assistant)
         self.tokens, self.last_usage = usage.prompt + usage.output, usage

@@ -91,7 +91,10 @@ class Ledger:
         for each in account.lineage():
             if each is receiver:
                 break
-            each.reclaimed += amount
+            # Straight to the pool it first repays loans, or each round trip would count afresh.
+            repaid = amount.combine(min, each.borrowed).beyond(NOTHING) if to_pool else NOTHING
+            each.borrowed -= repaid
+            each.reclaimed += amount - repaid
         return amount
 
     def hold(self, name: str, hold: int, amount: Amount) -> None:

@@ -1,150 +1,148 @@
-"""SQLite, off the event loop. Writes that arrive together share one commit."""
+"""SQLite, on a thread of its own. Writes that arrive together share one commit.
 
-import contextlib
-import os
+The thread, not the caller, sees each job through, because asyncio can cancel a caller even inside
+a shield, and that must never leave a commit half attended.
+"""
+
+import queue
 import sqlite3
-import time
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import anyio
 import anyio.lowlevel
-import anyio.to_thread
 
 from outlay.errors import JournalError
-from outlay.store.schema import MIGRATIONS
+from outlay.store.connecting import connect
 from outlay_protocol.errors import OutlayError
-
-_BUSY_SECONDS = 30
 
 T = TypeVar("T")
 Operation = Callable[[sqlite3.Connection], T]
+_Kind = Literal["open", "read", "write", "durable write", "close"]
 
 
 @dataclass(slots=True)
-class _Write:
-    operation: Operation[Any]
-    durable: bool
-    done: bool = False
+class _Job:
+    kind: _Kind
+    operation: Operation[Any] = lambda _: None
+    done: anyio.Event = field(default_factory=anyio.Event)
     value: Any = None
     error: Exception | None = None
 
 
 class Database:
     def __init__(self, path: Path | None) -> None:
-        """With no path, it lives in memory."""
+        """With no path it lives in memory, where nothing blocks, and so has no thread."""
         self.path = path
-        self._queue: list[_Write] = []
-        self._turn = anyio.Lock(fast_acquire=True)
-        # Its own limiter, so that an application's busy threads can't hold up the journal.
-        self._thread = anyio.CapacityLimiter(1)
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._is_open = False
         self._durable = True
 
     async def open(self) -> None:
-        self._connection = await self._off_loop(self._connect)
+        self._is_open = True
+        if self.path:
+            loop: Any = anyio.lowlevel.current_token().native_token
+            call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+            threading.Thread(target=self._serve, args=[call_soon], daemon=True).start()
+        try:
+            await self._submit(_Job("open"))
+        except BaseException:
+            await self.aclose()
+            raise
 
     async def aclose(self) -> None:
-        with anyio.CancelScope(shield=True):
-            async with self._turn:
-                await self._off_loop(self._connection.close)
+        await self._submit(_Job("close"))
 
     async def read(self, operation: Operation[T]) -> T:
-        async with self._turn:
-            return await self._off_loop(lambda: operation(self._connection))
-
-    async def write(self, operation: Operation[T], *, durable: bool = True) -> T:
-        """Apply all of it or none. A write that isn't durable becomes so with the next that is."""
-        write = _Write(operation, durable)
-        self._queue.append(write)
-        with anyio.CancelScope(shield=True):
-            async with self._turn:
-                if not write.done:
-                    await self._commit_queue()
-        if write.error:
-            raise write.error
-        value: T = write.value
+        value: T = await self._submit(_Job("read", operation))
         return value
 
-    async def _commit_queue(self) -> None:
-        batch, self._queue = self._queue, []
-        try:
-            await self._off_loop(lambda: self._commit(batch))
-        except Exception as error:
-            for write in batch:
-                write.error = error
-        for write in batch:
-            write.done = True
+    async def write(self, operation: Operation[T], *, durable: bool = True) -> T:
+        """Apply all of it or none.
 
-    def _commit(self, batch: list[_Write]) -> None:
+        Any write survives a crash of this process. A durable one, and all before it, also
+        survive a power cut.
+        """
+        value: T = await self._submit(_Job("durable write" if durable else "write", operation))
+        return value
+
+    async def _submit(self, job: _Job) -> Any:
+        if job.kind == "read":
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        if not self._is_open:
+            raise JournalError("The journal is closed.")
+        self._is_open = job.kind != "close"
+        if self.path:
+            self._jobs.put(job)
+        else:
+            self._carry_out([job])
+            job.done.set()
+        with anyio.CancelScope(shield=True):
+            await job.done.wait()
+        if job.error:
+            raise job.error
+        return job.value
+
+    def _serve(self, call_soon: Callable[..., object]) -> None:
+        jobs: list[_Job] = []
+        while not (jobs and jobs[-1].kind == "close"):
+            jobs = [self._jobs.get()]
+            while not self._jobs.empty():
+                jobs.append(self._jobs.get())
+            self._carry_out(jobs)
+            call_soon(_announce, jobs)
+
+    def _carry_out(self, jobs: list[_Job]) -> None:
+        if writes := [job for job in jobs if job.kind.endswith("write")]:
+            self._attempt(self._commit, writes)
+        for job in jobs:
+            if not job.kind.endswith("write"):
+                self._attempt(self._do_alone, [job])
+
+    def _attempt(self, work: Callable[[list[_Job]], None], jobs: list[_Job]) -> None:
+        try:
+            work(jobs)
+        except (sqlite3.Error, OSError) as cause:
+            for job in jobs:
+                job.error = JournalError(
+                    f"The journal at {self.path or ':memory:'} can't be used ({cause}):"
+                    " make room or mend it, or point OUTLAY_HOME elsewhere."
+                )
+        except Exception as error:
+            if len(jobs) == 1:
+                jobs[0].error = error
+                return
+            # One bad job must not fail the others, whose changes were rolled back with its own.
+            for job in jobs:
+                job.error = None
+                self._attempt(work, [job])
+
+    def _do_alone(self, jobs: list[_Job]) -> None:
+        (job,) = jobs
+        if job.kind == "open":
+            self._connection = connect(self.path)
+        elif job.kind == "read":
+            job.value = job.operation(self._connection)
+        elif hasattr(self, "_connection"):
+            self._connection.close()
+
+    def _commit(self, jobs: list[_Job]) -> None:
         connection = self._connection
-        if (durable := any(write.durable for write in batch)) != self._durable:
+        if (durable := any(job.kind == "durable write" for job in jobs)) != self._durable:
             connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
         connection.execute("BEGIN IMMEDIATE")
         with connection:
-            for write in batch:
+            for job in jobs:
                 try:
-                    write.value = write.operation(connection)
+                    job.value = job.operation(connection)
                 except OutlayError as refusal:  # An operation refuses before it changes anything.
-                    write.error = refusal
-
-    async def _off_loop(self, work: Callable[[], T]) -> T:
-        try:
-            if self.path is None:
-                await anyio.lowlevel.checkpoint()
-                return work()
-            return await anyio.to_thread.run_sync(work, limiter=self._thread)
-        except (sqlite3.Error, OSError) as error:
-            raise JournalError(
-                f"The journal at {self.path or ':memory:'} can't be used ({error}):"
-                " make room or mend it, or point OUTLAY_HOME elsewhere."
-            ) from error
-
-    def _connect(self) -> sqlite3.Connection:
-        if self.path:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Made first, so that it and SQLite's side files are never readable by others. Only if
-            # new: closing a descriptor would drop the locks of this process's other connections.
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-        connection = sqlite3.connect(
-            self.path or ":memory:", _BUSY_SECONDS, isolation_level=None, check_same_thread=False
-        )
-        try:
-            _use_wal(connection)
-            connection.execute("PRAGMA synchronous = FULL")
-            connection.execute("PRAGMA foreign_keys = ON")
-            self._migrate(connection)
-        except BaseException:
-            connection.close()
-            raise
-        return connection
-
-    def _migrate(self, connection: sqlite3.Connection) -> None:
-        connection.execute("BEGIN IMMEDIATE")
-        with connection:
-            (version,) = connection.execute("PRAGMA user_version").fetchone()
-            if version > len(MIGRATIONS):
-                raise JournalError(
-                    f"The journal at {self.path} is of format {version}, which this Outlay is too"
-                    " old to read: upgrade Outlay."
-                )
-            for number, script in enumerate(MIGRATIONS[version:], version + 1):
-                for statement in script.split(";"):
-                    connection.execute(statement)
-                connection.execute(f"PRAGMA user_version = {number}")
+                    job.error = refusal
 
 
-def _use_wal(connection: sqlite3.Connection) -> None:
-    # SQLite doesn't wait for this one lock, which processes that start together contend for.
-    give_up = time.monotonic() + _BUSY_SECONDS
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                raise
-            time.sleep(0.01)
+def _announce(jobs: list[_Job]) -> None:
+    for job in jobs:
+        job.done.set()

@@ -103,10 +103,10 @@ class Journal:
                 yield event
             after = page[-1].seq
 
-    async def page(self, run_id: str, after: int) -> list[AnyEvent]:
+    async def page(self, run_id: str, after: int, most: int = _PAGE) -> list[AnyEvent]:
         query = "SELECT body FROM events WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
         return await self.database.read(
-            lambda c: [decode(body) for (body,) in c.execute(query, (run_id, after, _PAGE))]
+            lambda c: [decode(body) for (body,) in c.execute(query, (run_id, after, most))]
         )
 
     async def state(self, run_id: str) -> RunState:

@@ -30,26 +30,27 @@ class RunLog:
         self._unwritten.append(event)
         self.appended = event.seq
 
-    async def commit(self) -> None:
-        """Return once every event so far would survive a power cut."""
+    async def commit(self, *, durable: bool = True) -> None:
+        """Return once every event so far is stored."""
         if self.stored < self.appended or self.failure:
-            await self.write(lambda _: None)
+            await self.write(lambda _: None, durable=durable)
 
     async def write(self, then: Callable[[sqlite3.Connection], T], *, durable: bool = True) -> T:
         """Write the waiting events and do one more thing, in one transaction."""
         batch, self._unwritten, last = self._unwritten, [], self.appended
 
         def operation(connection: sqlite3.Connection) -> T:
-            if self.failure:  # Going on after lost events would leave a hole in the history.
-                raise self.failure
+            newest = connection.execute("SELECT max(seq) FROM events WHERE run = ?", (self._run,))
+            if newest.fetchone() != (last - len(batch),):  # Going on would leave a hole.
+                raise self.failure or JournalError("The journal has lost some of the run's events.")
             self.insert(connection, batch)
             return then(connection)
 
         try:
             value = await self._database.write(operation, durable=durable)
         except JournalError as error:
-            self.failure = error
-            raise
+            self.failure = self.failure or error
+            raise self.failure from None
         self.stored = max(self.stored, last)
         return value
 

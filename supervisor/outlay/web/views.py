@@ -46,11 +46,7 @@ async def view(journal: Journal, run_id: str, after: int = 0) -> View:
     # From one event back, which tells the time when nothing is new.
     page = await journal.page(run_id, max(after - 1, 0))
     last = page[-1] if page else Event(seq=after, at=time.time())
-    more = await journal.database.read(
-        lambda connection: connection.execute(
-            "SELECT 1 FROM events WHERE run = ? AND seq > ?", (run_id, last.seq)
-        ).fetchone()
-    )
+    more = await journal.page(run_id, last.seq, most=1)
     return View(
         run_id=run_id,
         tenant=record.tenant,

@@ -1,0 +1,59 @@
+"""Opens a journal's file: privately, in WAL mode, and brought up to today's format."""
+
+import contextlib
+import os
+import sqlite3
+import time
+from pathlib import Path
+
+from outlay.errors import JournalError
+from outlay.store.schema import MIGRATIONS
+
+_BUSY_SECONDS = 30
+
+
+def connect(path: Path | None) -> sqlite3.Connection:
+    if path:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Made first, so that it and SQLite's side files are never readable by others. Only if it
+        # is new: closing a descriptor would drop the locks of this process's other connections.
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+    connection = sqlite3.connect(path or ":memory:", _BUSY_SECONDS, isolation_level=None)
+    try:
+        _use_wal(connection)
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA foreign_keys = ON")
+        _migrate(connection, path)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _migrate(connection: sqlite3.Connection, path: Path | None) -> None:
+    connection.execute("BEGIN IMMEDIATE")
+    with connection:
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+        if version > len(MIGRATIONS):
+            raise JournalError(
+                f"The journal at {path} is of format {version}, which this Outlay is too old to"
+                " read: upgrade Outlay."
+            )
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            for statement in script.split(";"):
+                connection.execute(statement)
+            connection.execute(f"PRAGMA user_version = {number}")
+
+
+def _use_wal(connection: sqlite3.Connection) -> None:
+    # SQLite doesn't wait for this one lock, which processes that start together contend for.
+    give_up = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                raise
+            time.sleep(0.01)

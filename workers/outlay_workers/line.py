@@ -1,0 +1,44 @@
+"""A worker's line to its supervisor."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Self
+
+import anyio
+
+from outlay_protocol.errors import Disconnected
+from outlay_protocol.mailbox import WorkerEnd
+from outlay_protocol.messages import FromWorker, Halt, ToWorker
+
+
+class Line(anyio.AsyncContextManagerMixin):
+    """Always listening: `Halt` or a lost supervisor ends the `async with`, even in mid-tool."""
+
+    def __init__(self, mailbox: WorkerEnd) -> None:
+        self._mailbox = mailbox
+        self._arrive, self._orders = anyio.create_memory_object_stream[ToWorker](1)
+
+    @contextlib.asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        with self._arrive, self._orders:
+            async with anyio.create_task_group() as self._group:
+                self._group.start_soon(self._listen)
+                yield self
+                self._group.cancel_scope.cancel()
+
+    async def tell(self, message: FromWorker) -> None:
+        with contextlib.suppress(Disconnected):  # The listener finds that out too.
+            await self._mailbox.send(message)
+
+    async def next_order(self) -> ToWorker:
+        return await self._orders.receive()
+
+    async def ask(self, message: FromWorker) -> ToWorker:
+        await self.tell(message)
+        return await self.next_order()
+
+    async def _listen(self) -> None:
+        with contextlib.suppress(Disconnected):
+            while not isinstance(order := await self._mailbox.receive(), Halt):
+                await self._arrive.send(order)
+        self._group.cancel_scope.cancel()
