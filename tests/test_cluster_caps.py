@@ -14,13 +14,14 @@ from nats.js.kv import KeyValue
 import cluster_tools
 from cluster_rig import (
     OUTLAY,
+    events_of,
     host_processes,
     hosting,
     nats_server,  # noqa: F401
     supervising,
     until,
 )
-from outlay import Budget, Busy, Journal, Nats, Supervisor, UsageError
+from outlay import Budget, Busy, Journal, Nats, Supervisor, UsageError, events
 from outlay.cluster.account import Account
 from outlay.cluster.joining import join
 from outlay.store.tenants import Grant
@@ -181,7 +182,9 @@ async def test_a_run_ends_with_an_error_when_the_store_stays_away(server, tmp_pa
     model, settings = ScriptedModel(script), Nats(server.url, lease=2, patience=1)
     async with hosting(settings, tmp_path), supervising(model, settings, tmp_path) as supervisor:
         result = await supervisor.run("Go.")
+        waits = await events_of(supervisor, result.run_id, events.Waiting)
         server.start()
+    assert waits[-1].on == "tenant"
     assert (result.stop_reason, model.calls) == ("error", 1)
     assert "out of reach for 1 s" in result.error
 

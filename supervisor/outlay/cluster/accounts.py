@@ -11,7 +11,7 @@ from nats.js.errors import BucketNotFoundError, KeyNotFoundError, KeyWrongLastSe
 from nats.js.kv import KeyValue
 
 from outlay.cluster.account import Account
-from outlay.cluster.connection import Connection, Unreachable, reaching
+from outlay.cluster.connection import Connection, Unreachable
 
 BUCKET = "outlay_tenants"
 _LONGEST_BACKOFF = 0.02
@@ -49,7 +49,7 @@ class Accounts:
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[KeyValue]:
         try:
-            with reaching():
+            with self._connection.reaching():
                 jetstream = self._connection.jetstream  # It fails at once if the server is away.
                 self._bucket = self._bucket or await _open(jetstream)
                 yield self._bucket

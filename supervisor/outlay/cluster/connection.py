@@ -33,14 +33,6 @@ class Unreachable(OutlayError):
     """No answer came. What was asked may or may not have been done."""
 
 
-@contextmanager
-def reaching() -> Iterator[None]:
-    try:
-        yield
-    except (nats.errors.Error, OSError) as error:
-        raise Unreachable(_cause(error)) from error
-
-
 class Connection(anyio.AsyncContextManagerMixin):
     def __init__(self, settings: Nats) -> None:
         self.settings, self.address = settings, settings.address
@@ -50,6 +42,7 @@ class Connection(anyio.AsyncContextManagerMixin):
             f"{self._inbox}.*": self._dispatch
         }
         self._last_error: Exception | None = None
+        self._requests: set[anyio.CancelScope] = set()
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -78,6 +71,20 @@ class Connection(anyio.AsyncContextManagerMixin):
         return self._live.jetstream(timeout=_REQUEST_SECONDS)
 
     @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Any failure to get an answer is `Unreachable`, at once if the connection is lost."""
+        with anyio.CancelScope() as request:
+            self._requests.add(request)
+            try:
+                yield
+            except (nats.errors.Error, OSError) as error:
+                raise Unreachable(_cause(error)) from error
+            finally:
+                self._requests.remove(request)
+        if request.cancelled_caught:
+            raise Unreachable(_cause(None))
+
+    @contextmanager
     def answering(self, kind: Any, handler: Callable[[Any], object]) -> Iterator[str]:
         """Yields a subject whose messages go to `handler`. Afterwards, they are answered None."""
         subject = f"{self._inbox}.{secrets.token_hex(8)}"
@@ -90,12 +97,12 @@ class Connection(anyio.AsyncContextManagerMixin):
     async def listen(self, subject: str, kind: type[T], handler: Callable[[T], object]) -> None:
         """Answer a well-known subject, for as long as the connection lasts."""
         self._handlers[subject], self._subscriptions[subject] = (kind, handler), self._dispatch
-        with reaching():
+        with self.reaching():
             await self._client.subscribe(subject, cb=self._dispatch)
 
     async def ask(self, subject: str, message: object, kind: type[T], seconds: float) -> T | None:
         """The answer, or None if the peer says that nothing has that subject any more."""
-        with reaching():
+        with self.reaching():
             reply = await self._live.request(subject, msgspec.msgpack.encode(message), seconds)
         try:
             answer: T | None = msgspec.msgpack.decode(reply.data, type=kind | None)
@@ -104,7 +111,7 @@ class Connection(anyio.AsyncContextManagerMixin):
         return answer
 
     async def broadcast(self, subject: str, message: object, answers: str) -> None:
-        with reaching():
+        with self.reaching():
             await self._live.publish(subject, msgspec.msgpack.encode(message), answers)
 
     @property
@@ -136,6 +143,10 @@ class Connection(anyio.AsyncContextManagerMixin):
         async def note_closed(closed: anyio.Event = self._closed) -> None:
             closed.set()
 
+        async def note_loss() -> None:
+            for request in self._requests:
+                request.cancel()
+
         async def note_return() -> None:
             _log.info("Connected to %s again.", self.address)
 
@@ -144,6 +155,7 @@ class Connection(anyio.AsyncContextManagerMixin):
                 self.address.split(","),
                 error_cb=note_error,
                 closed_cb=note_closed,
+                disconnected_cb=note_loss,
                 reconnected_cb=note_return,
                 name="outlay",
                 connect_timeout=5,
@@ -178,7 +190,7 @@ class Connection(anyio.AsyncContextManagerMixin):
 
     async def _require_jetstream(self) -> None:
         try:
-            with reaching():
+            with self.reaching():
                 await self.jetstream.account_info()
         except Unreachable as error:
             raise UsageError(

@@ -12,7 +12,7 @@ from nats.js import JetStreamContext
 from nats.js.api import ConsumerConfig, RetentionPolicy, StreamConfig
 from nats.js.errors import NotFoundError
 
-from outlay.cluster.connection import Connection, reaching
+from outlay.cluster.connection import Connection
 from outlay.cluster.messages import Ticket
 
 STREAM = "OUTLAY_WORK"
@@ -22,7 +22,7 @@ _UNUSED_QUEUE_SECONDS = 3_600
 
 
 async def post(connection: Connection, queue: str, ticket: Ticket) -> None:
-    with reaching():
+    with connection.reaching():
         await connection.jetstream.publish(_subject(queue), msgspec.msgpack.encode(ticket))
 
 
@@ -35,7 +35,7 @@ class WorkQueue:
 
     async def open(self) -> JetStreamContext.PullSubscription:
         """Make whatever is missing, as it all is on a new server."""
-        with reaching():
+        with self._connection.reaching():
             jetstream, subject = self._connection.jetstream, _subject(self.name)
             try:
                 await jetstream.stream_info(STREAM)
