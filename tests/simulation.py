@@ -123,11 +123,11 @@ class World:
                     link._scope.cancel()
             elif trouble in ("cancel", "crash"):
                 run.cancel()
-            elif run.state.workers and not run.state.ended:
+            elif run.state.unfinished and not run.state.ended:
                 if trouble == "interrupt":
                     run.steer("Hurry.", interrupt=True)
                 else:
-                    run.cancel(self.dice.choice(list(run.state.workers)))
+                    run.cancel(self.dice.choice(run.state.unfinished))
 
         def listen(event):
             if trouble := troubles.get(event.seq):

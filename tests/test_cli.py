@@ -334,3 +334,15 @@ class TestExport:
             monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "1000")
             ran = outlay.finish(outlay.start("run", "Do it.", *ALONE, "--json"))
         assert (ran.code, json.loads(ran.out)["answer"]) == (0, "Done.")
+
+
+@pytest.mark.parametrize("fault", ["drop", "cut"])
+def test_a_connection_lost_after_the_request_left_is_never_taken_as_free(outlay, fault):
+    replies = iter([Reply("lost", fault=fault), "done"])
+    model = outlay.serve(ScriptedModel(lambda request: next(replies)))
+    spent = outlay("run", "Do it.", *ALONE, "--json").json["spent"]
+    assert (spent["steps"], spent["unconfirmed_usd"] > 0.1, spent["usd"] > model.usd) == (
+        2,
+        True,
+        True,
+    )

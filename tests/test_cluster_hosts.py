@@ -167,7 +167,7 @@ async def test_the_commands_set_and_list_a_shared_cap(server):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "nats", None)
-    with pytest.raises(UsageError, match=r"outlay\[nats\]"):
+    with pytest.raises(UsageError, match="`nats` extra"):
         Supervisor(nats="nats://127.0.0.1")
 
 

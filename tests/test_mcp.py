@@ -122,7 +122,7 @@ def test_the_sdk_is_needed_only_to_connect():
         "asyncio.run(connect({}).__aenter__())"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert re.search(r"UsageError: .*pip install 'outlay\[mcp\]'", done.stderr)
+    assert re.search(r"UsageError: .*`mcp` extra", done.stderr)
 
 
 async def test_hints_become_effects():

@@ -1,5 +1,4 @@
 import hashlib
-import json
 import tempfile
 from pathlib import Path
 
@@ -131,17 +130,15 @@ async def test_a_workspace_that_is_a_link_is_refused_without_naming_it(tmp_path,
     assert "work/acme is a link" in caplog.text
 
 
-async def test_edited_arguments_meet_the_same_rules_as_the_models(tmp_path):
+async def test_a_decision_cannot_choose_the_arguments(tmp_path):
     model = ScriptedModel(SENDS)
-    async with serving(model, tmp_path, deny=["send:secret*"]) as site:
+    async with serving(model, tmp_path) as site:
         run_id = await start(site.acme)
         await reaches(site.acme, run_id, "waiting")
         decision = {"approved": True, "arguments": {"text": "secrets"}}
-        await site.acme.post(f"/approvals/{run_id}-1", json=decision)
-        await reaches(site.acme, run_id, "completed")
-    [result] = model.requests[-1].results
-    assert result["status"] == "error"
-    assert "sent secrets" not in json.dumps(result)
+        response = await site.acme.post(f"/approvals/{run_id}-1", json=decision)
+        assert (response.status_code, response.json()["field"]) == (422, "arguments")
+        assert len((await site.acme.get("/approvals")).json()) == 1
 
 
 async def test_a_run_in_the_operators_own_folder_is_not_resumed_by_request(tmp_path):

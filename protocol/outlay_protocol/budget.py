@@ -1,7 +1,6 @@
 """What a run may use, as people state it and as the ledger counts it."""
 
 import math
-import operator
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Literal
@@ -36,10 +35,21 @@ class Amount(msgspec.Struct, frozen=True, gc=False):
         return self.nano_usd / NANO
 
     def __add__(self, other: "Amount") -> "Amount":
-        return self.combine(operator.add, other)
+        # Spelled out, like the next, because every turn does dozens of these.
+        return Amount(
+            self.nano_usd + other.nano_usd,
+            self.tokens + other.tokens,
+            self.steps + other.steps,
+            self.tool_calls + other.tool_calls,
+        )
 
     def __sub__(self, other: "Amount") -> "Amount":
-        return self.combine(operator.sub, other)
+        return Amount(
+            self.nano_usd - other.nano_usd,
+            self.tokens - other.tokens,
+            self.steps - other.steps,
+            self.tool_calls - other.tool_calls,
+        )
 
     def __bool__(self) -> bool:
         return any(self.parts())
@@ -60,7 +70,7 @@ class Amount(msgspec.Struct, frozen=True, gc=False):
     def lacks(self, need: "Amount") -> Part | None:
         """The first part in which this doesn't cover `need`."""
         for name, have, wanted in zip(PARTS, self.parts(), need.parts(), strict=True):
-            if wanted > max(have, 0):
+            if wanted > have and wanted > 0:
                 return name
         return None
 

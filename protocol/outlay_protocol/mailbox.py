@@ -3,7 +3,8 @@
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
-from anyio.abc import ByteStream, ObjectReceiveStream, ObjectSendStream
+from anyio.abc import ByteStream, ObjectReceiveStream
+from anyio.streams.memory import MemoryObjectSendStream
 
 from outlay_protocol.errors import Disconnected
 from outlay_protocol.framing import FrameReader, frame
@@ -12,6 +13,7 @@ from outlay_protocol.messages import FromWorker, Message, ToWorker
 CAPACITY = 16
 _GONE = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
+T = TypeVar("T")
 Outgoing = TypeVar("Outgoing", bound=Message, contravariant=True)
 Incoming = TypeVar("Incoming", covariant=True)
 
@@ -59,13 +61,13 @@ class StreamMailbox(Generic[Outgoing, Incoming]):
 
 class MemoryMailbox(Generic[Outgoing, Incoming]):
     def __init__(
-        self, outgoing: ObjectSendStream[Outgoing], incoming: ObjectReceiveStream[Incoming]
+        self, outgoing: MemoryObjectSendStream[Outgoing], incoming: ObjectReceiveStream[Incoming]
     ) -> None:
         self._outgoing, self._incoming = outgoing, incoming
 
     async def send(self, message: Outgoing) -> None:
         try:
-            await self._outgoing.send(message)
+            await deliver(self._outgoing, message)
         except _GONE as error:
             raise Disconnected from error
 
@@ -78,6 +80,14 @@ class MemoryMailbox(Generic[Outgoing, Incoming]):
     async def aclose(self) -> None:
         await self._outgoing.aclose()
         await self._incoming.aclose()
+
+
+async def deliver(stream: MemoryObjectSendStream[T], message: T) -> None:
+    """As `stream.send`, without a trip round the event loop when there is room."""
+    try:
+        stream.send_nowait(message)
+    except anyio.WouldBlock:
+        await stream.send(message)
 
 
 def memory_pair() -> tuple[SupervisorEnd, WorkerEnd]:

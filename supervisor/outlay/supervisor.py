@@ -1,6 +1,8 @@
 """The public face of Outlay: one long-lived object that starts, resumes and shares out runs."""
 
+import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 import anyio
 import anyio.to_thread
 from anyio.abc import TaskGroup, TaskStatus
+from anyio.lowlevel import current_token
 
 from outlay import control, toolset
 from outlay.approvals import ApprovalRequest, Approver, Decision, PlanReviewer
@@ -231,7 +234,9 @@ class Supervisor(anyio.AsyncContextManagerMixin):
             journal = await stack.enter_async_context(Journal(journal))
         telemetry = Telemetry(*self._providers)
         stack.push_async_callback(telemetry.aclose)
-        gateway = None if self._client is None else _gateway(self._client, self._settings)
+        on_asyncio = isinstance(current_token().native_token, asyncio.AbstractEventLoop)
+        connect_to_model = functools.partial(_gateway, self._client, self._settings, on_asyncio)
+        gateway = None if self._client is None else connect_to_model()
         tools, specs = dict(self._tools), list(self._specs)
         if self._mcp is not None:
             from outlay.mcp import connect
@@ -243,7 +248,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         pool, shared = await self._workers(stack, gateway, journal)
         if not gateway:
             # Importing the SDK takes seconds, which the first worker spends on starting.
-            gateway = await anyio.to_thread.run_sync(_gateway, None, self._settings)
+            gateway = await anyio.to_thread.run_sync(connect_to_model)
             stack.push_async_callback(gateway.aclose)
         try:
             if isinstance(pool, Pool):
@@ -285,10 +290,10 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         return Processes(sources, toolset.worker_environment(gateway), group)
 
 
-def _gateway(client: Any, settings: Settings) -> "Gateway":
+def _gateway(client: Any, settings: Settings, on_asyncio: bool) -> "Gateway":
     from outlay.model.gateway import Gateway
 
-    gateway = Gateway(client)
+    gateway = Gateway(client, on_asyncio=on_asyncio)
     # Loads the price table now, so that no run's clock pays for it.
     with contextlib.suppress(UsageError):
         gateway.tariff(settings.model, settings.price_of(settings.model))

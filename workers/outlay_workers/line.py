@@ -7,7 +7,7 @@ from typing import Self
 import anyio
 
 from outlay_protocol.errors import Disconnected
-from outlay_protocol.mailbox import WorkerEnd
+from outlay_protocol.mailbox import WorkerEnd, deliver
 from outlay_protocol.messages import FromWorker, Halt, ToWorker
 
 
@@ -40,5 +40,5 @@ class Line(anyio.AsyncContextManagerMixin):
     async def _listen(self) -> None:
         with contextlib.suppress(Disconnected):
             while not isinstance(order := await self._mailbox.receive(), Halt):
-                await self._arrive.send(order)
+                await deliver(self._arrive, order)
         self._group.cancel_scope.cancel()

@@ -54,9 +54,10 @@ async def work(line: Line, toolbox: Toolbox) -> ToWorker:
             ruling = await line.ask(Begin(intents))
             if not isinstance(ruling, Proceed):
                 return ruling
-            async with anyio.create_task_group() as running:
-                for call_id in ruling.call_ids:
-                    running.start_soon(run, call_id)
+            if len(ruling.call_ids) == 1:  # The usual case, and much cheaper without a task.
+                await run(*ruling.call_ids)
+            else:
+                await anyio.amap(run, ruling.call_ids)
     return order
 
 

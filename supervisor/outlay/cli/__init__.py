@@ -1,5 +1,6 @@
 """The `outlay` command. Each command imports what it needs as it runs, so that --help is quick."""
 
+import gc
 import os
 import sys
 
@@ -22,6 +23,8 @@ for _module in (runs, records, report, people, tenants, serve, worker):
 
 
 def main() -> None:
+    # The SDK's import alone makes 200,000 objects, which the default would scan over and over.
+    gc.set_threshold(20_000)
     try:
         code = outlay(standalone_mode=False, prog_name="outlay")
         sys.stdout.flush()

@@ -38,7 +38,9 @@ def serve(**flags: Any) -> None:
     try:
         from outlay.cli import serving
     except ModuleNotFoundError as error:
-        raise UsageError(f"{error.name} is missing: install outlay[serve].") from error
+        raise UsageError(
+            f"{error.name} is missing: install Outlay with its `serve` extra."
+        ) from error
     # The file's `dir` is a project, and must not become the home of every tenant.
     serving.serve(with_defaults(flags, runs.run) | {"dir": flags["dir"]})
 

@@ -10,4 +10,4 @@ from outlay_protocol.errors import UsageError
 
 def require_nats() -> None:
     if not find_spec("nats"):
-        raise UsageError("NATS needs an extra: install it with `pip install 'outlay[nats]'`.")
+        raise UsageError("nats-py is missing: install Outlay with its `nats` extra.")

@@ -15,7 +15,7 @@ from outlay.store.tenants import WARN_AT
 
 Listener = Callable[[events.AnyEvent], None]
 
-_COMMIT_DELAY = 0.05
+_COMMIT_DELAY = 0.2
 _log = logging.getLogger("outlay")
 
 

@@ -29,7 +29,7 @@ async def connect(
         from outlay.mcp.connection import Connection
     except ImportError as error:
         raise UsageError(
-            f"MCP servers need the mcp extra ({error}): pip install 'outlay[mcp]'."
+            f"MCP servers can't be used ({error}): install Outlay with its `mcp` extra."
         ) from error
     connections = [Connection(name, server) for name, server in configured.items()]
     failure: BaseException | None = None

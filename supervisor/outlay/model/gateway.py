@@ -1,7 +1,6 @@
 """The only code that reaches the model. It sends one attempt, and says how it went."""
 
 import email.utils
-import inspect
 import json
 import math
 import random
@@ -12,19 +11,17 @@ import anthropic
 import anyio
 import httpx2
 import msgspec
-from anthropic import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 
+from outlay.model.clients import default_client, never_left, tamed
 from outlay.model.reply import Failure, Reply
 from outlay.money import prices
 from outlay.money.prices import Price, Tariff
-from outlay_protocol.errors import UsageError
 from outlay_protocol.text import one_line, well_formed
 
 MOST_ATTEMPTS = 8
 _ATTEMPTS_IF_NEVER_REACHED = 3
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 30.0
 _CONNECT_TIMEOUT = 10.0
-_NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _CREDENTIALS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
 _FIXES = {
     401: "check ANTHROPIC_API_KEY",
@@ -35,13 +32,16 @@ _FIXES = {
 
 
 class Gateway:
-    def __init__(self, client: Any = None) -> None:
+    def __init__(self, client: Any, *, on_asyncio: bool) -> None:
         self._owns_client = client is None
-        self._client = _tamed(_default_client() if client is None else client)
+        self._client = tamed(default_client(on_asyncio=on_asyncio) if client is None else client)
         # Cloud clients rewrite the body and middleware may read it, so they need it as a dict.
         self._takes_bytes = (
             type(self._client) is anthropic.AsyncAnthropic and not self._client.middleware
         )
+        # Given whole, so that the SDK doesn't join it afresh for every call.
+        base = self._client.base_url
+        self._messages_url = str(base.copy_with(path=f"{base.path.rstrip('/')}/v1/messages"))
         held = (getattr(self._client, name, None) for name in _CREDENTIALS)
         # A short placeholder, as local servers take, is no secret and may be an ordinary word.
         self._secrets = [value for value in held if isinstance(value, str) and len(value) >= 12]
@@ -114,7 +114,7 @@ class Gateway:
 
     async def _post(self, body: bytes, reply: Reply, timeout: httpx2.Timeout) -> None:
         response = await self._client.post(
-            "/v1/messages",
+            self._messages_url,
             cast_to=httpx2.Response,
             content=body,
             stream=True,
@@ -122,9 +122,13 @@ class Gateway:
         )
         self._ever_reached = True
         try:
-            async for event in anthropic.AsyncStream.raw_events(response):
-                if event.data:
-                    reply.take(json.loads(event.data))
+            # Each event is one `data:` line. The SDK's general reader costs several times as much.
+            unfinished = b""
+            async for chunk in response.aiter_bytes():
+                *lines, unfinished = (unfinished + chunk).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data:") and line[5:].strip() not in (b"", b"[DONE]"):
+                        reply.take(json.loads(line[5:].decode()))
         finally:
             with anyio.CancelScope(shield=True):
                 await response.aclose()
@@ -143,7 +147,7 @@ class Gateway:
         if reply.complete:
             return reply.failure
         cause = error.__cause__ if isinstance(error, anthropic.APIError) else error
-        if isinstance(cause, (*_NEVER_LEFT, httpx2.UnsupportedProtocol)):
+        if never_left(cause) and not reply.usage.prompt:
             reply.billable = False
             where = self._client.base_url.copy_with(userinfo=b"")
             message = f"Can't reach {where} ({cause}): check the network and ANTHROPIC_BASE_URL."
@@ -169,35 +173,6 @@ class Gateway:
         if status == 429:
             self._calm_at = max(self._calm_at, anyio.current_time() + (wait or _FIRST_BACKOFF))
         return Failure(f"{message}.", "passing", wait)
-
-
-def _default_client() -> anthropic.AsyncAnthropic:
-    try:
-        client = anthropic.AsyncAnthropic()
-    except anthropic.CredentialsError as error:
-        raise UsageError(f"No credentials were found: set ANTHROPIC_API_KEY. ({error})") from error
-    except (anthropic.AnthropicError, httpx2.InvalidURL) as error:
-        raise UsageError(f"Can't set up the model's client: {error}") from error
-    if not (client.api_key or client.auth_token or client.credentials):
-        raise UsageError("There is no API key: set ANTHROPIC_API_KEY, or try `outlay demo`.")
-    key = client.api_key or client.auth_token or ""
-    if not (key.isascii() and key.isprintable()) or key != key.strip():
-        raise UsageError(
-            "The API key has a space or an odd character: set ANTHROPIC_API_KEY again."
-        )
-    return client
-
-
-def _tamed(client: Any) -> Any:
-    """A copy that makes no request, and no span, that Outlay doesn't know of."""
-    if not inspect.iscoroutinefunction(getattr(client, "post", None)):
-        raise UsageError("client must be one of the anthropic SDK's async clients.")
-    for layer in client.middleware:
-        if isinstance(layer, BetaAutoResumeMiddleware | BetaRefusalFallbackMiddleware):
-            raise UsageError(
-                f"{type(layer).__name__} sends requests that can't be budgeted: leave it out."
-            )
-    return client.with_options(max_retries=0, open_telemetry=False)
 
 
 def _retry_after(headers: httpx2.Headers) -> float:

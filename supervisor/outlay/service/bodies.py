@@ -46,6 +46,14 @@ class Instruction(Strict, frozen=True):
     interrupt: bool = False
 
 
+class Answer(Strict, frozen=True):
+    """A decision. It can't edit the call's arguments, since that would be to choose a command."""
+
+    approved: bool
+    reason: str = ""
+    always: bool = False
+
+
 class Resumption(Strict, frozen=True):
     """The budget's parts are new totals, which include what has been spent."""
 

@@ -129,9 +129,12 @@ async def list_approvals(service: Service, caller: Caller) -> list[ApprovalReque
 
 
 @OPERATIONS.add("POST", "/approvals/{approval_id}", 409)
-async def decide(service: Service, caller: Caller, approval_id: str, body: Decision) -> RunDetail:
+async def decide(
+    service: Service, caller: Caller, approval_id: str, body: bodies.Answer
+) -> RunDetail:
     """Approve or deny a call. Only the first decision counts."""
-    run_id = await service.supervisor.decide(approval_id, body, tenant=caller.tenant)
+    decision = Decision(body.approved, body.reason, always=body.always)
+    run_id = await service.supervisor.decide(approval_id, decision, tenant=caller.tenant)
     record = await service.journal.record(run_id)
     if record.status == "waiting" and not record.service:  # A named supervisor does this itself.
         with suppress(UsageError, Busy):  # The decision stands, and the run's status tells.

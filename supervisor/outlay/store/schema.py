@@ -47,7 +47,8 @@ MIGRATIONS = [
         per TEXT NOT NULL DEFAULT 'month',
         runs_per_minute INTEGER,
         runs_at_once INTEGER,
-        warned_in TEXT
+        warned_in TEXT,
+        shared_at TEXT
     );
     INSERT INTO tenants (name) VALUES ('default');
     CREATE TABLE holds (
@@ -72,5 +73,4 @@ MIGRATIONS = [
         revoked INTEGER NOT NULL DEFAULT 0
     );
     """,
-    "ALTER TABLE tenants ADD COLUMN shared_at TEXT",
 ]

@@ -121,7 +121,15 @@ export class Run {
   on_moved(entry, worker) {
     const { time, kind, amount } = entry;
     const viaPool = kind === "borrowed" || entry.to_pool;
-    for (const each of viaPool ? lineage(worker) : [worker]) add(each[kind], amount);
+    for (const each of viaPool ? lineage(worker) : [worker]) {
+      add(each[kind], amount);
+      // As in the ledger, what goes straight back to the pool first repays loans.
+      for (const part of entry.to_pool ? Object.keys(PARTS) : []) {
+        const repaid = Math.max(Math.min(amount[part] ?? 0, each.borrowed[part]), 0);
+        each.borrowed[part] -= repaid;
+        each.reclaimed[part] -= repaid;
+      }
+    }
     this.moves.push({ time, kind, amount, worker, other: viaPool ? null : worker.parent });
     const shareOf = (each) => Object.keys(PARTS).map((part) => [part, share(each, part)]);
     this.shares.push({ time, each: this.top.map((each) => Object.fromEntries(shareOf(each))) });

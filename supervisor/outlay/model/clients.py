@@ -1,0 +1,54 @@
+"""The SDK client that the gateway uses, and what its errors prove."""
+
+import inspect
+from typing import Any
+
+import aiohttp
+import anthropic
+import httpx2
+from anthropic import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
+
+from outlay_protocol.errors import UsageError
+
+_CONNECTIONS = httpx2.Limits(max_connections=10_000)
+
+
+def default_client(*, on_asyncio: bool) -> anthropic.AsyncAnthropic:
+    try:
+        # aiohttp parses in C, and its pool doesn't slow down as calls in flight multiply.
+        http = anthropic.DefaultAioHttpClient(limits=_CONNECTIONS) if on_asyncio else None
+        client = anthropic.AsyncAnthropic(http_client=http)
+    except anthropic.CredentialsError as error:
+        raise UsageError(f"No credentials were found: set ANTHROPIC_API_KEY. ({error})") from error
+    except (anthropic.AnthropicError, httpx2.InvalidURL) as error:
+        raise UsageError(f"Can't set up the model's client: {error}") from error
+    if not (client.api_key or client.auth_token or client.credentials):
+        raise UsageError("There is no API key: set ANTHROPIC_API_KEY, or try `outlay demo`.")
+    key = client.api_key or client.auth_token or ""
+    if not (key.isascii() and key.isprintable()) or key != key.strip():
+        raise UsageError(
+            "The API key has a space or an odd character: set ANTHROPIC_API_KEY again."
+        )
+    return client
+
+
+def tamed(client: Any) -> Any:
+    """A copy that makes no request, and no span, that Outlay doesn't know of."""
+    if not inspect.iscoroutinefunction(getattr(client, "post", None)):
+        raise UsageError("client must be one of the anthropic SDK's async clients.")
+    for layer in client.middleware:
+        if isinstance(layer, BetaAutoResumeMiddleware | BetaRefusalFallbackMiddleware):
+            raise UsageError(
+                f"{type(layer).__name__} sends requests that can't be budgeted: leave it out."
+            )
+    return client.with_options(max_retries=0, open_telemetry=False)
+
+
+def never_left(error: BaseException | None) -> bool:
+    """Whether this transport error proves that no byte of the request was sent."""
+    # The SDK's aiohttp adapter reports every lost connection as a failure to connect.
+    if error and isinstance(error.__cause__, aiohttp.ClientError):
+        unsent = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
+        return isinstance(error.__cause__, (*unsent, aiohttp.NonHttpUrlClientError))
+    unconnected = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
+    return isinstance(error, (*unconnected, httpx2.UnsupportedProtocol))
