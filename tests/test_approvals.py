@@ -1,15 +1,17 @@
+import asyncio
 import time
 
 import anyio
 import pytest
 
-from outlay import Budget, Conflict, Decision, Journal
+from outlay import Budget, Conflict, Decision, Journal, ToolContext, UsageError, tool
 from outlay.testing import Reply, ScriptedModel, call
 from rig import (
     by_part,
     ended,
     job,
     lookup,
+    nap,
     of_type,
     part,
     recorded,
@@ -186,3 +188,40 @@ async def test_cancelling_a_parked_run_withdraws_its_request(send):
         await supervisor.cancel(first.run_id)
         assert await supervisor.approvals() == []
         assert (await supervisor.journal.record(first.run_id)).status == "cancelled"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"reason": None}, {"arguments": {"a": object()}}, {"arguments": {}, "always": True}]
+)
+def test_a_decision_that_could_not_be_carried_out_is_refused(fields):
+    with pytest.raises(UsageError):
+        Decision(True, **fields)
+
+
+async def test_a_decision_that_comes_just_as_the_run_parks_is_not_lost():
+    for delay in range(60):
+        send, sent = recorded("send", "irreversible")
+        scripts = by_part(a=[call("send", text="hi"), "a"], b=[call("nap", seconds=10), "b"])
+        model = ScriptedModel(scripts, plan=[part("a"), part("b")])
+        async with supervising(model, [send, nap], plan=True, name="app") as supervisor:
+            run = await supervisor.start("Do it.")
+            await anyio.sleep(10)
+            for _ in range(delay):
+                await anyio.lowlevel.checkpoint()
+            await supervisor.decide(f"{run.id}-1", Decision(True))
+            await anyio.sleep(100)
+            assert ((await supervisor.journal.record(run.id)).status, sent) == ("completed", ["hi"])
+
+
+def test_an_approved_call_that_cancels_itself_still_runs_once():
+    paid = []
+
+    @tool(effect="irreversible", host=True)
+    async def pay(context: ToolContext) -> None:
+        """Pay."""
+        paid.append(context.deadline > time.time())
+        raise asyncio.CancelledError
+
+    model = ScriptedModel([call("pay"), "done"])
+    asyncio.run(run(model, tools=[pay], approver=answering(True)[0]))
+    assert (paid, model.requests[1].results[0]["error_type"]) == ([True], "outcome_unknown")

@@ -57,8 +57,10 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(outlay):
         (["run", "Do it.", "--budget", "1"], "--budget"),
         *(([name, "nope"], "outlay runs") for name in ("resume", "show", "cancel", "diff", "undo")),
         (["approve", "nope"], "outlay approvals"),
+        (["show", "\udcff"], "UTF-8"),
+        (["run", "Do it.", "--dir", "~no-such-user/a"], "not a folder"),
     ],
-    ids=lambda value: value if isinstance(value, str) else " ".join(value),
+    ids=lambda value: value if isinstance(value, str) else ascii(" ".join(value)),
 )
 def test_bad_input_gets_one_line_and_spends_nothing(outlay, arguments, cause):
     model = outlay.serve(ScriptedModel())

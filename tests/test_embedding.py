@@ -189,3 +189,14 @@ def test_run_sync_needs_no_event_loop_and_installs_nothing_global(monkeypatch):
     for _ in range(2):
         assert ended(supervisor.run_sync("Do it.", plan=False)) == ("completed", "done")
     assert during == [before, before]
+
+
+async def test_a_fault_in_closing_one_run_harms_no_other(monkeypatch):
+    async with supervising(ScriptedModel({"slow": job(9)}, latency=1)) as supervisor:
+        bystander = await supervisor.start("slow")
+        with monkeypatch.context() as broken:
+            broken.setattr("outlay.engine.outcome.close_books", lambda recorder: 1 / 0)
+            first = await supervisor.run("Do it.")
+        assert (first.stop_reason, "ZeroDivisionError" in first.answer) == ("error", True)
+        assert (await bystander.result()).status == "completed"
+        assert (await supervisor.resume(first.run_id)).status == "completed"

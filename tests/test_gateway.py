@@ -329,3 +329,18 @@ class TestOtherServersAndClients:
         with pytest.raises(UsageError, match="async clients"):
             async with Supervisor(client=anthropic.Anthropic(api_key="k"), journal=":memory:"):
                 pass
+
+
+async def test_history_is_held_for_even_if_the_server_never_counts_it():
+    uncounted = dict.fromkeys(
+        ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"], 0
+    )
+
+    def script(request):
+        arguments = {"query": str(request.turn), "size": 15_000}
+        return Reply(calls=[("lookup", arguments)], usage=uncounted | {"cache_creation": None})
+
+    model = ScriptedModel({"Do": script})
+    _, history = await run_with_events(model, Budget(usd=50, steps=12))
+    for hold, request in zip(of_type(history, "model_called"), model.requests, strict=True):
+        assert hold.held.tokens - hold.max_tokens >= 15_000 * len(request.results)

@@ -265,3 +265,17 @@ class TestTypedAnswer:
         model = ScriptedModel(script, plan=[part("a"), part("b")])
         assert (await run(model, plan=True, output=list[Offer])).output == [Offer("B", 1)]
         assert "schema" not in requests_of(model, "a")[0].opening
+
+
+async def test_plan_only_asks_for_no_typed_answer():
+    result = await run(ScriptedModel(), plan=True, plan_only=True, output=Offer)
+    assert (result.status, result.output) == ("completed", None)
+
+
+async def test_only_a_plan_approves_a_plan():
+    async def refuse(plan, shares):
+        return False
+
+    model = ScriptedModel()
+    result = await run(model, plan=True, review_plan=True, plan_reviewer=refuse)
+    assert (result.stop_reason, model.calls) == ("error", 1)

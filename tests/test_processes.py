@@ -12,7 +12,7 @@ import pytest
 
 import unruly_tools
 from command import KEY, UNRULY, alive, outlay_command, wait_until  # noqa: F401
-from outlay import Supervisor, UsageError, tool
+from outlay import Plan, Subtask, Supervisor, UsageError, tool
 from outlay.testing import ScriptedModel, call
 from outlay_workers.loading import load_tools
 from rig import ended, of_type, run, run_with_events, supervising, until
@@ -61,6 +61,12 @@ async def test_workers_are_reused_replaced_if_they_die_idle_and_gone_at_the_end(
         os.kill(first, signal.SIGKILL)
         await until(lambda: not psutil.pid_exists(first))
         assert await worker_pid() != first
+
+        await supervisor.run("Do it.", plan=Plan([Subtask(name, "Do it.") for name in "abcd"]))
+        for keeper in set(psutil.Process().children()) - before:
+            for worker in keeper.children():
+                worker.kill()
+        await worker_pid()
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
@@ -106,7 +112,7 @@ async def test_tools_that_a_worker_cannot_import_are_refused_up_front(tmp_path):
 
 def test_a_script_with_no_main_guard_is_told_what_to_do(tmp_path):
     script = """
-        from outlay import Supervisor, tool
+        from outlay import Plan, Subtask, Supervisor, tool
         @tool
         def mine() -> None: ...
         Supervisor(tools=[mine])

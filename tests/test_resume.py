@@ -178,3 +178,87 @@ class TestLongRuns:
         model = ScriptedModel(lambda request: next(replies) if request.may_call else "notes")
         result, _ = await run_with_events(model, context_window=8_000)
         assert result.spent.tool_calls == 3
+
+
+@pytest.mark.parametrize(
+    ("totals", "cap"), [(Budget(steps=500), 0.1), (Budget(usd=1.0, steps=500), 1)]
+)
+async def test_only_the_totals_that_are_stated_change(totals, cap):
+    async with supervising(ScriptedModel(long_job(999, size=3_000))) as supervisor:
+        first = await supervisor.run("Do it.", Budget(usd=0.1, steps=3))
+        assert cap / 2 < (await supervisor.resume(first.run_id, totals)).spent.usd <= cap
+
+
+async def test_new_rules_and_checks_add_to_the_saved_ones():
+    async def check(answer):
+        return True
+
+    async with supervising(ScriptedModel({"Do": job(99)})) as supervisor:
+        rules = {"deny": ["nap:1"], "checks": ["false", check]}
+        first = await supervisor.run("Do it.", Budget(steps=2), **rules)
+        run = await supervisor.reopen(first.run_id, {"steps": 3}, deny=["nap:2"], checks=[check])
+    settings = run.state.settings
+    assert (settings.deny, settings.checks) == (["nap:1", "nap:2"], ["false"])
+
+
+async def test_a_repair_that_runs_out_of_budget_is_carried_on():
+    fix, fixes = recorded("fix")
+
+    def script(request):
+        if "An earlier attempt" not in request.opening:
+            return "broken"
+        return call("fix", text=str(request.turn)) if request.turn < 10 else "repaired"
+
+    async def repaired(answer):
+        return answer == "repaired"
+
+    async with supervising(ScriptedModel({"Do": script}), [fix], checks=[repaired]) as supervisor:
+        first = await supervisor.run("Do it.", Budget(steps=9))
+        result = await supervisor.resume(first.run_id, {"steps": 50})
+    assert (*ended(first), first.verified, "did 6" in first.answer) == (
+        "partial",
+        "steps",
+        False,
+        True,
+    )
+    assert (result.verified, fixes) == (True, [str(n) for n in range(10)])
+
+
+async def test_a_verifier_whose_claim_is_moot_does_not_keep_a_run_from_parking():
+    send, _ = recorded("send", "irreversible")
+    scripts = by_part(a=["claim", call("send", text="hi")])
+    model = ScriptedModel(scripts, plan=[part("a"), part("b", "a")], latency=10)
+    async with supervising(model, [send], plan=True, verify=True) as supervisor:
+        run = await supervisor.start("Do it.")
+        await anyio.sleep(25)
+        assert "submit_verdict" in model.requests[-1].tools
+        run.cancel()
+        await run.result()
+        await supervisor.steer(run.id, "Send it too.")
+        assert ended(await supervisor.resume(run.id)) == ("waiting", "approval")
+
+
+async def test_a_subtask_reopened_long_after_the_tools_changed_starts_afresh():
+    errors = iter([Reply(status=400)])
+    scripts = by_part(
+        a=lambda r: job(4)(r) if r.turn != 2 else next(errors, "a"),
+        b=[call("nap", seconds=99), "b"],
+    )
+    model = ScriptedModel(scripts, plan=[part("a"), part("b")])
+    async with Journal(":memory:") as journal:
+        async with supervising(model, journal=journal, plan=True, drain=10) as supervisor:
+            run = await supervisor.start("Do it.")
+        async with supervising(model, [nap, lookup, recorded("new")[0]], journal=journal) as later:
+            assert (await later.resume(run.id)).unfinished == ["a"]
+            assert (await later.resume(run.id)).status == "completed"
+
+
+async def test_more_budget_does_not_restart_what_a_person_cancelled():
+    model = ScriptedModel(by_part(a=job(99), b=job(20)), plan=[part("a"), part("b")], latency=1)
+    async with supervising(model, plan=True) as supervisor:
+        run = await supervisor.start("Do it.", Budget(steps=15))
+        await anyio.sleep(2.5)
+        run.cancel("a")
+        assert (await run.result()).stop_reason == "steps"
+        result = await supervisor.resume(run.id, {"steps": 50})
+    assert [subtask.status for subtask in result.subtasks] == ["cancelled", "completed"]

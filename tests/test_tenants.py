@@ -114,3 +114,13 @@ async def test_changing_one_limit_keeps_the_others_and_pruning_keeps_the_spend()
         acme = await supervisor.tenants.set("acme", runs_at_once=2)
         assert await supervisor.journal.page(result.run_id, 0) == []
     assert (acme.usd, acme.per, acme.spent_usd) == (3, "day", result.spent.usd)
+
+
+async def test_a_cap_set_while_runs_are_queued_applies_to_their_first_calls():
+    model = ScriptedModel(latency=100)
+    async with supervising(model, max_runs=1) as supervisor:
+        runs = [await supervisor.start(f"Do {n}.") for n in range(10)]
+        await anyio.sleep(10)
+        await supervisor.tenants.set("default", usd=0.003)
+        reasons = [(await run.result()).stop_reason for run in runs]
+    assert (model.calls, reasons.count("tenant")) == (1, 9)

@@ -12,6 +12,7 @@ from outlay_protocol.errors import UsageError
 NANO = 10**9
 LARGEST_USD = 1_000_000
 LARGEST_COUNT = 10**15
+_UNSTATED_USD = float("1")  # An object of its own, so that a stated 1.0 can be told from it.
 
 Part = Literal["usd", "tokens", "steps", "tool_calls"]
 PARTS: tuple[Part, ...] = ("usd", "tokens", "steps", "tool_calls")
@@ -81,7 +82,7 @@ NOTHING = Amount()
 class Budget(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The limits of one run. Those left unstated follow `usd`."""
 
-    usd: float = 1.0
+    usd: float = _UNSTATED_USD
     tokens: int | None = None
     """All input, cached or not, plus output."""
     steps: int | None = None
@@ -97,6 +98,11 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         for name in PARTS[1:]:
             if (count := getattr(self, name)) is not None:
                 require_positive(name, count, (int,), LARGEST_COUNT)
+
+    @property
+    def stated(self) -> dict[str, float]:
+        limits = msgspec.structs.asdict(self).items()
+        return {name: v for name, v in limits if v is not None and v is not _UNSTATED_USD}
 
     @property
     def amount(self) -> Amount:

@@ -7,6 +7,7 @@ import msgspec
 
 from outlay.plan import Plan
 from outlay_protocol.budget import Amount
+from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import Effect
 
 
@@ -32,6 +33,15 @@ class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Run the call with these in place of the model's."""
     always: bool = False
     """Allow this tool for the rest of the run; for the shell, this very command."""
+
+    def __post_init__(self) -> None:
+        if self.always and self.arguments is not None:
+            raise UsageError("A call can be edited, or allowed for the rest of the run: not both.")
+        try:  # It has to be stored, and read back.
+            stored = msgspec.json.encode((self.approved, self.reason, self.arguments, self.always))
+            msgspec.json.decode(stored, type=tuple[bool, str, dict[str, Any] | None, bool])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(f"That is not a valid decision: {error}.") from error
 
 
 Approver = Callable[[ApprovalRequest], Awaitable[Decision | bool]]

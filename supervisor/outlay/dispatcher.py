@@ -19,7 +19,7 @@ from outlay.commands import check_text
 from outlay.concurrency import Pulse, task_group
 from outlay.engine import recovery
 from outlay.engine.conductor import conduct
-from outlay.engine.outcome import with_output
+from outlay.engine.outcome import unrecorded, with_output
 from outlay.engine.recorder import Listener, Recorder
 from outlay.engine.session import Services, Session
 from outlay.engine.stops import Stop
@@ -138,7 +138,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             )
             await self._release(state.id)
             return run
-        budget, settings = _with_totals(state.budget, totals), state.settings.updated(options)
+        budget, settings = _with_totals(state.budget, totals), state.settings.resumed_with(options)
         if shared := self.services.shared_tenants:
             await shared.admit(state.tenant)
             settings = msgspec.structs.replace(settings, nats=self._settings.nats)
@@ -161,7 +161,8 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
     def _code_in(self, options: Options) -> tuple[list[Check], Any]:
         """The options that are code, and so are not among a run's saved settings."""
         merged = self._options | options
-        return [c for c in merged.get("checks", ()) if callable(c)], merged.get("output")
+        output = None if merged.get("plan_only") else merged.get("output")
+        return [check for check in merged.get("checks", ()) if callable(check)], output
 
     async def _admit(self, begin: Callable[[], Awaitable[Run]]) -> Run:
         """On a task of its own, so that a cancelled caller can't leave a run owned but idle."""
@@ -207,10 +208,14 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         return run
 
     async def _see_through(self, run: Run, session: Session) -> None:
-        result = await conduct(session, self._queue)
+        try:
+            result = await conduct(session, self._queue)
+        except Exception as error:  # It must not take the other runs down, nor strand its caller.
+            _log.exception("Run %s could not be closed", run.id)
+            result = unrecorded(run.state, error)
         if self.runs[run.id] is run:  # It may have been resumed the moment that it was stored.
             del self.runs[run.id]
-        if session.recorder.log.failure:
+        if session.recorder.log.failure or not run.state.ended:
             await self._release(run.id)
         run._end(result)
         self._changed.send()
@@ -227,12 +232,16 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         """Act on what other tasks and processes have left in the journal."""
         while True:
             posted = self._journal.mail.posted.next()
-            with contextlib.suppress(JournalError):  # Each run reports it for itself.
+            try:
                 if self.runs:
                     await self._deliver()
                 for run_id in list(self._unreleased):
                     await self._release(run_id)
                 await self._resume_own()
+            except JournalError:
+                pass  # Each run reports it for itself.
+            except Exception:
+                _log.exception("The journal's commands could not be acted on")
             with anyio.move_on_after(_POLL_SECONDS if self._journal.path else math.inf):
                 await posted.wait()
 
@@ -242,7 +251,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                 session = self.runs[run_id]._session if run_id in self.runs else None
                 if resuming and run_id == resuming.state.id:
                     session = resuming
-                if session and not session.state.ended:
+                if session and session.hears(command):
                     session.obey(command)
                     await session.commit()
                     await self._journal.mail.discard(letter)
@@ -262,7 +271,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
 
 def _with_totals(budget: Budget, totals: Budget | Mapping[str, float] | None) -> Budget:
     """Limits that are not given stay as they were stated."""
-    given = msgspec.structs.asdict(totals) if isinstance(totals, Budget) else totals or {}
+    given = totals.stated if isinstance(totals, Budget) else totals or {}
     if unknown := given.keys() - Budget.__struct_fields__:
         raise UsageError(f"A budget has no part called {min(unknown)!r}.")
     stated: dict[str, Any] = {name: value for name, value in given.items() if value is not None}

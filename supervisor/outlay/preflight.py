@@ -41,7 +41,7 @@ def check_settings(
     if settings.python_checks and not checks:
         names = ", ".join(settings.python_checks)
         raise UsageError(f"This run has Python checks ({names}): resume it with checks=.")
-    if settings.output_schema and not output:
+    if settings.output_schema and not (output or settings.plan_only):
         raise UsageError("This run has a typed answer: resume it from Python with output=.")
 
 

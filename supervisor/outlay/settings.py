@@ -1,5 +1,6 @@
 """How a run is to be carried out. These are saved with it, and a resume uses them again."""
 
+import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
@@ -80,7 +81,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if unknown := options.keys() - Options.__annotations__.keys():
             raise UsageError(f"There is no option {min(unknown)!r}.")
         changes: dict[str, Any] = dict(options)
-        folder = Path(changes.get("dir", self.dir)).expanduser().resolve()
+        folder = Path(os.path.expanduser(changes.get("dir", self.dir))).resolve()  # noqa: PTH111
         if not folder.is_dir():
             raise UsageError(f"The workspace {folder} is not a folder: create it, or name another.")
         changes["dir"] = str(folder)
@@ -95,6 +96,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             return msgspec.json.decode(plain, type=Settings)
         except (msgspec.ValidationError, TypeError, UnicodeError) as error:
             raise UsageError(f"A bad option: {error}.".replace("$.", "")) from error
+
+    def resumed_with(self, options: Options) -> "Settings":
+        """As `updated`, but no saved rule, check or price lapses because another is given."""
+        new = self.updated(options)
+        both = {
+            name: list(dict.fromkeys([*getattr(self, name), *getattr(new, name)]))
+            for name in ("allow", "deny", "checks", "python_checks")
+        }
+        return msgspec.structs.replace(new, prices=self.prices | new.prices, **both)
 
 
 def name_of(check: Check) -> str:

@@ -116,9 +116,9 @@ class RunState:
         instruction = f"An instruction from the person who set the task: {event.text}"
         if event.worker is None:
             self.instructions.append(instruction)
-        for name in self.unfinished:
-            if event.worker in (None, name):
-                self.workers[name].tell(instruction)
+        for worker in self.workers.values():
+            if event.worker in (None, worker.id):
+                worker.tell(instruction)
 
     def _decide(self, event: events.ApprovalDecided) -> None:
         asked, decision = self.approvals.pop(event.approval), event.decision

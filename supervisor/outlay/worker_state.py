@@ -149,7 +149,8 @@ class WorkerState:
             self.findings.append(f"Said: {shorten(said, 4 * _LONGEST_FINDING)}")
         if not event.kept:
             return
-        self.conversation.append(self.user_turn(event.sent), event.content, event.usage)
+        user = self.user_turn(event.sent)
+        self.conversation.append(user, event.content, event.usage, event.cost.tokens)
         del self.notes[: event.notes_read]
         self.exchanges += 1
         self.calls = {

@@ -40,7 +40,7 @@ def run(flags: Flags) -> int:
 
 def resume(flags: Flags) -> int:
     state = anyio.run(_saved_state, flags["run_id"])
-    options, totals = launch.options_in(flags, state.settings), launch.limits_in(flags)
+    options, totals = launch.options_in(flags), launch.limits_in(flags)
     mcp = flags["mcp"] or state.settings.mcp_file
     with _stdout_kept_for_the_answer():
         if flags["tools"]:

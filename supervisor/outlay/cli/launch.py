@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from outlay.money.prices import Price
-from outlay.settings import Options, Settings
+from outlay.settings import Options
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
@@ -21,16 +21,14 @@ def limits_in(flags: Flags) -> dict[str, Any]:
     return {name: flags[name] for name in Budget.__struct_fields__ if flags.get(name) is not None}
 
 
-def options_in(flags: Flags, saved: Settings | None = None) -> Options:
-    """Only those that were given. Rules, checks and prices add to any that were `saved`."""
+def options_in(flags: Flags) -> Options:
+    """Only those that were given."""
     flags = flags | {"checks": flags.get("check"), "plan": _plan(flags)}
     options = {
         name: flags[name] for name in Options.__annotations__ if flags.get(name) not in (None, ())
     }
-    for name in options.keys() & {"allow", "deny", "checks"}:
-        options[name] = list(dict.fromkeys([*getattr(saved, name, ()), *options[name]]))
     if prices := {model: Price(*rates) for model, rates in flags.get("price", ())}:
-        options["prices"] = (saved.prices if saved else {}) | prices
+        options["prices"] = prices
     return cast(Options, options)
 
 

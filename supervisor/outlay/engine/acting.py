@@ -34,9 +34,8 @@ class Actor:
     def __init__(self, assignment: Assignment, seat: Seat) -> None:
         self._assignment, self._seat = assignment, seat
         self._session, self._worker = assignment.session, assignment.worker
-        deadline = self._session.clock.unix_time_of(assignment.deadline)
-        context = ToolContext(Path(self._session.settings.dir), deadline, dict(self._worker.seen))
-        self._hosted = Toolbox(assignment.host_tools, context)
+        self._context = ToolContext(Path(self._session.settings.dir), seen=dict(self._worker.seen))
+        self._hosted = Toolbox(assignment.host_tools, self._context)
         self.repeats = Repeats(self._session.changes)
         self._admission = Admission(assignment, self.repeats)
         self._watchdog = Watchdog(assignment, seat, self._hosted, self._report)
@@ -53,6 +52,7 @@ class Actor:
     async def act(self) -> None:
         """Work through the unanswered calls, as far as can be done without giving up the seat."""
         await self._seat.take()
+        self._context.deadline = self._session.clock.unix_time_of(self._assignment.deadline)
         ruling = Ruling()
         with anyio.CancelScope() as interruption, self._interruptible(interruption):
             try:

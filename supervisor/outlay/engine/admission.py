@@ -6,7 +6,7 @@ import anyio
 
 from outlay.engine.asking import request_approval
 from outlay.engine.assignment import Assignment
-from outlay.engine.interruptions import summary_of
+from outlay.engine.interruptions import cut_short, summary_of
 from outlay.repeats import Repeats
 from outlay.worker_state import OpenCall
 from outlay_protocol.budget import Amount
@@ -58,6 +58,8 @@ class Admission:
             names = ", ".join(self._assignment.tools)
             message = f"There is no such tool. The tools are: {names}."
             return failure(summary_of(call), "unknown_tool", message, "Use one of those tools.")
+        if call.started_as not in (None, "read"):  # However it came back here, it never runs twice.
+            return cut_short(call, "interrupted", "This call was interrupted.")
         if call.decision and not call.decision.approved:
             message = f"A person denied this call. {call.decision.reason}".strip()
             return failure(summary_of(call), "denied", message, Forbidden.hint)

@@ -11,7 +11,7 @@ from outlay import events
 from outlay.engine.assignment import Assignment
 from outlay.engine.seat import Seat
 from outlay.engine.stops import Fatal, Stop
-from outlay.model.reply import Reply
+from outlay.model.reply import Failure, Reply
 from outlay.model.request import Request, text_of
 from outlay.money import policy
 from outlay.money.prices import Usage
@@ -27,6 +27,7 @@ class Caller:
         self._assignment, self._seat = assignment, seat
         self._session, self._worker = assignment.session, assignment.worker
         self._gateway, self._tariff = assignment.session.services.gateway, assignment.tariff
+        self._reserved = False
         self.max_tokens = 0
         """That of the latest attempt."""
         shared = self._session.services.shared_tenants
@@ -76,8 +77,11 @@ class Caller:
         try:
             await self._session.commit()
             await anyio.lowlevel.checkpoint_if_cancelled()
-            silence = self._session.settings.stream_timeout
-            await self._gateway.send(request.body(hold.max_tokens), reply, silence)
+            if self._session.recorder.log.tenant_is_capped and not self._reserved:
+                reply.failure = Failure("The tenant has just been given a cap.", "passing")
+            else:
+                silence = self._session.settings.stream_timeout
+                await self._gateway.send(request.body(hold.max_tokens), reply, silence)
         finally:
             cost, unconfirmed = self._cost(reply, hold)
             if self._tab:
@@ -168,7 +172,9 @@ class Caller:
 
     async def _ask_journal(self, least: int, most: int) -> Grant:
         log, state = self._session.recorder.log, self._session.state
-        if not log.tenant_is_capped:
+        # Skipped with no cap, to save a write. Storing the hold then shows if one has appeared.
+        self._reserved = log.tenant_is_capped
+        if not self._reserved:
             return Grant(most)
         reserve = self._session.services.journal.tenants.reserve
         terms = state.tenant, state.id, self._worker.id, least, most

@@ -16,7 +16,7 @@ from outlay.engine.ending import end_worker
 from outlay.engine.outcome import Ending, finish, first_shortfall
 from outlay.engine.overseer import Review, consult, oversee
 from outlay.engine.session import Session
-from outlay.engine.stops import Blocked, Fatal, Stop
+from outlay.engine.stops import LIMITS, Blocked, Fatal, Stop
 from outlay.errors import JournalError
 from outlay.plan import Plan, Subtask
 from outlay.transports.fair_share import FairShare
@@ -164,6 +164,12 @@ async def _verify_and_repair(session: Session, ending: Ending) -> None:
         brief = prompts.repair_brief(state.task, ending.answer, reason, schema)
         review = verification.review_of_output(session)
         repaired = await consult(session, job, brief, session.treasury.pool(), review)
+        if repaired.stop_reason in (*LIMITS, "error"):  # A resume can carry the repair on.
+            ending.answer += (
+                f"\n\nThat was rejected, and its repair is unfinished:\n{repaired.answer}"
+            )
+            ending.stop = Stop(repaired.stop_reason, repaired.error)
+            return
         if repaired.status != "completed":
             break
         ending.answer, ending.verified = repaired.answer, None

@@ -9,6 +9,7 @@ from outlay.concurrency import task_group
 from outlay.engine import prompts
 from outlay.engine.acting import Actor
 from outlay.engine.assignment import Assignment
+from outlay.engine.ending import withdraw_requests
 from outlay.engine.interruptions import summary_of
 from outlay.engine.stops import EXPLANATIONS
 from outlay.money import policy
@@ -35,6 +36,7 @@ async def run_children(
 
     async def see_through(call: OpenCall, child: WorkerState) -> None:
         await oversee(child)
+        withdraw_requests(session.recorder, child, "The worker has stopped.")
         actor.answer(call, _report(call, child))
 
     session.emit(events.Waiting(parent.id, "child"))

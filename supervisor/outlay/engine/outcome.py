@@ -65,6 +65,20 @@ async def finish(
     return with_output(result, output)
 
 
+def unrecorded(state: RunState, error: Exception) -> Result:
+    """The result of a run whose own could not be put together."""
+    problem = f"Outlay failed: {error!r}"
+    return Result(
+        run_id=state.id,
+        trace_id=state.started.trace_id,
+        status="partial",
+        stop_reason="error",
+        answer=f"{problem}. See what was found with `outlay show {state.id}`.",
+        spent=_spent(state.ledger.run, state.elapsed),
+        error=problem,
+    )
+
+
 def with_output(result: Result, kind: Any) -> Result:
     if not kind or result.status != "completed":
         return result

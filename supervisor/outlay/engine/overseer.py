@@ -90,6 +90,9 @@ class _Overseer:
         self._actor.raise_if_stuck()
         if self._worker.bad_submissions >= MOST_BAD_SUBMISSIONS:
             raise Stop("stuck", f"It made no valid call of {self._assignment.submit_tool}.")
+        verifier = self._session.state.workers.get(self._worker.verifier_name)
+        if verifier and not verifier.outcome:  # An earlier session left it, and its claim is moot.
+            end_worker(self._session.recorder, verifier, Stop("cancelled"))
         conversation = self._worker.conversation
         await self._thinker.think()
         if self._worker.conversation is not conversation:

@@ -84,6 +84,8 @@ async def _show(session: Session, plan: Plan) -> Plan | str:
     pool = left - policy.reserve(left, 1 + (len(plan.subtasks) > 1))
     with session.clock.stopped("plan review"):
         verdict = await reviewer(plan, policy.split(pool, {s.id: s.weight for s in plan.subtasks}))
+    if not isinstance(verdict, Plan | str):
+        raise Fatal(f"A plan reviewer returns a plan or a comment, not {verdict!r}.")
     if isinstance(verdict, Plan) and (
         fault := verdict.fault(session.tool_names, session.state.subtasks)
     ):

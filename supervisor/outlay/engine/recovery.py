@@ -10,7 +10,7 @@ from outlay.engine.digest import digest
 from outlay.engine.ending import close_books, end_worker, withdraw_requests
 from outlay.engine.outcome import Ending, finish
 from outlay.engine.recorder import Recorder
-from outlay.engine.stops import Stop
+from outlay.engine.stops import LIMITS, Stop
 from outlay.settings import Settings
 from outlay.state import RunState
 from outlay.worker_state import WorkerState
@@ -35,10 +35,12 @@ def resume(recorder: Recorder, budget: Budget, settings: Settings, tools: list[T
     close_books(recorder)
     fell_short = bool(state.ended and state.ended.result.status in ("partial", "failed"))
     reopened = _to_reopen(state) if fell_short or budget != state.budget else []
-    new_round = fell_short or any(worker.id in state.subtasks for worker in reopened)
+    if cut_off := fell_short and not reopened and _cut_off_at_the_end(state):
+        reopened = [cut_off]
+    new_round = bool(state.plans) and not cut_off and (fell_short or bool(reopened))
     if new_round:
         for worker in state.children(None):
-            if worker.job.role not in ("worker", "planner") and not worker.outcome:
+            if worker.job.role != "worker" and not worker.outcome:
                 end_worker(recorder, worker, Stop("cancelled"))
     changed = _changed_tools(state.tools, tools)
     afresh = changed or any(
@@ -63,11 +65,24 @@ async def abandon(recorder: Recorder) -> Result:
     return await finish(recorder, Ending(stop=Stop("cancelled")))
 
 
+def _cut_off_at_the_end(state: RunState) -> WorkerState | None:
+    """The repair worker that a limit or an error stopped, if that is what ended the run."""
+    for last in state.children(None)[-1:]:
+        reason = last.outcome.stop_reason if last.outcome else "error"
+        if last.job.role == "repair" and reason in (*LIMITS, "error"):
+            return last
+    return None
+
+
 def _to_reopen(state: RunState) -> list[WorkerState]:
     """Subtasks that fell short, those that built on them, and the children they were awaiting."""
 
+    # What a person cancelled stays so, unless nothing else is left to resume.
+    only_cancelled = state.ended and state.ended.result.stop_reason == "cancelled"
+    final = ("done", "refusal") if only_cancelled else ("done", "refusal", "cancelled")
+
     def fell_short(worker: WorkerState) -> bool:
-        return bool(worker.outcome and worker.outcome.stop_reason not in ("done", "refusal"))
+        return bool(worker.outcome and worker.outcome.stop_reason not in final)
 
     first = state.plan if state.plans else state.children(None)
     reopened = {worker.id: worker for worker in first if fell_short(worker)}
@@ -100,7 +115,9 @@ def _restart_conversations(recorder: Recorder) -> None:
     """A model rejects history that was written under other tools, so each goes on from a digest."""
     state = recorder.state
     for worker in list(state.workers.values()):
-        if worker.outcome or not worker.conversation.messages:
+        if (
+            not worker.conversation.messages
+        ):  # Ended ones too, since a later resume may reopen them.
             continue
         notes = digest(state, worker, 20_000)
         for child in state.children(worker.id):

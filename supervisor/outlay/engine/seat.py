@@ -40,7 +40,7 @@ class Seat:
         if not self._has_slot:
             await self._session.slots.acquire()
             self._has_slot = True
-        for _ in range(_TRIES):
+        for _ in range(self._pool.places.size + _TRIES):  # Every idle one may be dead.
             try:
                 return await self._assign()
             except WorkerLost:  # It died while idle, through no fault of this work.

@@ -82,7 +82,8 @@ class Session:
 
     def halt(self, stop: Stop, *, parked: bool = False) -> None:
         """End the run now, with no more model calls."""
-        if not self.halted:
+        # A person's cancel also ends a run that was only about to park.
+        if not self.halted or (stop.reason == "cancelled" and not parked):
             self.halted, self.parked = stop, parked
             self.scope.cancel()
 
@@ -93,6 +94,10 @@ class Session:
 
     async def until_unpaused(self) -> None:
         await self.recorder.changed.until(lambda: not self.paused)
+
+    def hears(self, command: Command) -> bool:
+        """If not, the command stays in the journal for the run's next session."""
+        return not self.state.ended and (not self.halted or command == Cancel())
 
     def obey(self, command: Command) -> None:
         match command:

@@ -32,7 +32,11 @@ class Watchdog:
             for each in batch:
                 if each.tool.host:
                     hosting.start_soon(self._run_here, each)
-            return await self._watch(remote)
+            survived = await self._watch(remote)
+        for each in batch:
+            if each.tool.host and each.call.result is None:  # It raised a cancellation of its own.
+                self._report(each, cut_short(each.call, "exception", "It cancelled itself."), {})
+        return survived
 
     async def kill(self, reason: str) -> str:
         ending = await self._seat.kill()

@@ -39,7 +39,7 @@ class Conversation:
 
     messages: list[msgspec.Raw] = field(default_factory=list)
     tokens: int = 0
-    """Its size as the server last reported it. Hidden thinking makes its bytes no guide."""
+    """Its size as last reported, or else as last held. Hidden thinking makes bytes no guide."""
     last_usage: Usage = field(default_factory=Usage)
 
     @property
@@ -52,9 +52,11 @@ class Conversation:
         usage = self.last_usage
         return usage.cache_read and usage.cache_read + usage.cache_write
 
-    def append(self, user: Sequence[Block], assistant: Sequence[Block], usage: Usage) -> None:
+    def append(
+        self, user: Sequence[Block], assistant: Sequence[Block], usage: Usage, tokens: int
+    ) -> None:
         self.messages += _message("user", user), _message("assistant", assistant)
-        self.tokens, self.last_usage = usage.prompt + usage.output, usage
+        self.tokens, self.last_usage = tokens, usage
 
 
 class Preamble:

@@ -17,7 +17,7 @@ import anyio.lowlevel
 
 from outlay.errors import JournalError
 from outlay.store.connecting import connect
-from outlay_protocol.errors import OutlayError
+from outlay_protocol.errors import OutlayError, UsageError
 
 T = TypeVar("T")
 Operation = Callable[[sqlite3.Connection], T]
@@ -113,7 +113,8 @@ class Database:
                 )
         except Exception as error:
             if len(jobs) == 1:
-                jobs[0].error = error
+                unreadable = isinstance(error, UnicodeEncodeError)
+                jobs[0].error = UsageError("That is not valid UTF-8.") if unreadable else error
                 return
             # One bad job must not fail the others, whose changes were rolled back with its own.
             for job in jobs:

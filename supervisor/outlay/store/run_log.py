@@ -88,7 +88,8 @@ class RunLog:
                     " WHERE id = ?",
                     (status, result.stop_reason, msgspec.json.encode(result), event.at, self._run),
                 )
-                if not event.parked:  # A cancel that came too late must not end a later resume.
+                # A cancel that came too late must not end a later resume.
+                if status not in ("parked", "waiting"):
                     late = (self._run, msgspec.json.encode(Cancel()))
                     connection.execute("DELETE FROM inbox WHERE run = ? AND command = ?", late)
                 disown(connection, self._run)

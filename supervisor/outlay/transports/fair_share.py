@@ -13,7 +13,7 @@ class Holder(NamedTuple):
 
 class FairShare:
     def __init__(self, places: int) -> None:
-        self._free = places
+        self.size = self._free = places
         self._tenants: Counter[str] = Counter()
         self._runs: Counter[str] = Counter()
         self._waiting: dict[anyio.Event, Holder] = {}
