@@ -58,7 +58,7 @@ def skew(bench: Bench) -> Rows:
     with bench.process_of("outlay") as measure:
         cost = measure(Trial(job=job)).tally.usd
         too_small, enough = cost, _LOOSEST_CAP * cost
-        for _ in range(3 if bench.quick else 7):
+        for _ in range(3 if bench.quick else 10):
             cap = math.sqrt(too_small * enough)
             if measure(Trial(job=job, cap_usd=cap)).tally.finished == len(_SKEWED_PARTS):
                 enough = cap
@@ -66,7 +66,7 @@ def skew(bench: Bench) -> Rows:
                 too_small = cap
     if enough == _LOOSEST_CAP * cost:
         raise Failed(f"a job that costs ${cost:.3f} didn't finish under ${too_small:.3f}")
-    figure = f"${enough:.3f}; the job costs {cost / enough:.0%} of it"
+    figure = f"${enough:.3f}; the job costs {cost / enough:.1%} of it"
     label = "Smallest cap under which a skewed plan finishes"
     return [[label, figure, "at least 80%", verdict(cost / enough >= 0.8)]]
 

@@ -137,3 +137,15 @@ def test_no_worker_outlives_its_supervisor(outlay, number):
         assert (ran.code, ran.json["status"]) == (130, "cancelled")
         assert "added found" in ran.json["answer"]
     assert not alive([*everyone, *outlay.lines("pids")])
+
+
+def test_a_worker_imports_a_tools_own_module_and_not_the_script_that_uses_it(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os\nfrom outlay import tool\npid = tool(lambda: os.getpid(), name='pid')\n"
+        "pid.function.__module__ = 'os'\n"
+    )
+    (tmp_path / "script.py").write_text(
+        "from mine import pid\nfrom outlay_workers.loading import source_of\n"
+        "if __name__ == '__main__':\n    print(source_of(pid).module)\n"
+    )
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"]) == b"mine\n"

@@ -39,7 +39,9 @@ def source_of(tool: AnyTool) -> ToolSource | None:
     """None if a new process couldn't import it."""
     # Its own module first; `tool(function)` may also have been assigned in another.
     home = sys.modules.get(getattr(tool.function, "__module__", ""))
-    for module in (home, *list(sys.modules.values())):
+    # The script comes last, since it may import far more than a worker needs.
+    others = sorted(sys.modules.items(), key=lambda entry: entry[0] == "__main__")
+    for module in (home, *(module for _, module in others)):
         for attribute, value in list(getattr(module, "__dict__", {}).items()):
             if module and value is tool and _importable(module):
                 return ToolSource(module.__name__, attribute, module.__file__)
