@@ -163,7 +163,8 @@ class World:
                 assert abs(tenant.spent_usd - result.spent.usd) < 1e-9
                 assert tenant.spent_usd <= (self.tenant_cap or 1e9)
                 assert result.spent.seconds <= self.budget.seconds + 1
-                assert supervisor._open.services.pool.places._free == supervisor._max_workers
+                places = supervisor._open.services.pool.places
+                assert places._free == places.size
         return result
 
     async def live(self):

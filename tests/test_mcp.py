@@ -12,8 +12,11 @@ import anyio
 import psutil
 import pytest
 
+from command import outlay_command  # noqa: F401
 from outlay.mcp import connect, read_config
+from outlay.testing import ScriptedModel, call
 from outlay_protocol.errors import UsageError
+from rig import by_part, part, requests_of, supervising, until
 from support import require
 from tool_calls import Caller, sleepers, unique_seconds, wait_until
 
@@ -360,3 +363,32 @@ async def test_the_real_git_server(tmp_path, monkeypatch):
         await call("git__git_add", repo_path=repo, files=["mcp.json"])
         assert "new file:   mcp.json" in (await call("git__git_status", repo_path=repo))["data"]
         assert (await call("git__git_show", repo_path=repo, revision="none"))["status"] == "error"
+
+
+async def test_two_workers_share_a_server_and_one_is_cancelled_in_mid_call(tmp_path):
+    def waits(name):
+        files = {"arrived": str(tmp_path / name), "leave": str(tmp_path / "leave")}
+        return [call("s__pid"), call("s__wait_for", **files), f"{name} finished"]
+
+    model = ScriptedModel(by_part(a=waits("a"), b=waits("b")), plan=[part("a"), part("b")])
+    servers = {"s": {"command": sys.executable, "args": [str(SDK_SERVER)]}}
+    async with supervising(model, mcp=servers, plan=True, autonomy="full") as supervisor:
+        run = await supervisor.start("Do it.")
+        await until(lambda: (tmp_path / "a").exists() and (tmp_path / "b").exists())
+        run.cancel("a")
+        await until(lambda: run.state.workers["a"].outcome)
+        (tmp_path / "leave").touch()
+        result = await run.result()
+    assert [subtask.status for subtask in result.subtasks] == ["cancelled", "completed"]
+    assert not psutil.pid_exists(int(requests_of(model, "b")[1].results[0]["data"]))
+
+
+def test_the_command_offers_a_files_servers_and_finds_them_again_to_resume(outlay):
+    model = outlay.serve(ScriptedModel([call("s__squares", count=3), call("s__pid"), "done"]))
+    servers = {"mcpServers": {"s": {"command": sys.executable, "args": [str(SDK_SERVER)]}}}
+    (outlay.workspace / "mcp.json").write_text(json.dumps(servers))
+    first = outlay("run", "Do it.", "--no-plan", "--no-verify", "--mcp", "mcp.json", "--json").json
+    assert first["status"] == "waiting", "a tool with no hints is asked about"
+    outlay("approve", f"{first['run_id']}-1")
+    assert outlay("resume", first["run_id"]).out == "done\n"
+    assert [result["status"] for result in model.requests[-1].results] == ["success"] * 2

@@ -21,13 +21,15 @@ SUBTASKS = [
     {"id": "no", "goal": "Check.", "weight": 2, "after": [1]},
 ]
 JSON = json.dumps({"subtasks": SUBTASKS}, indent="\t", ensure_ascii=False)
+TYPED = JSON.replace("\t1\n", '\t" 1 ", // the first\n')
+assert TYPED != JSON
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("p.yaml", YAML), ("p.JSON", JSON), ("p", json.dumps(SUBTASKS))],
+    [("p.yaml", YAML), ("p.JSON", TYPED), ("p", json.dumps(SUBTASKS))],
     ids=range(3),
 )
 def test_a_plan_reads_the_same_however_it_was_saved(tmp_path, name, text, newline, encoding):
@@ -43,7 +45,7 @@ def test_a_plan_reads_the_same_however_it_was_saved(tmp_path, name, text, newlin
         ("p.yaml", YAML.replace("    goal: Résumé it.\n", ""), r"`goal`.*subtasks\[0\]"),
         ("p.yaml", YAML + "    after: 2\n", "`after` is given twice"),
         ("p.yaml", YAML.replace("    after: 1", "\tafter: 1"), "line 9"),
-        ("p.json", JSON.replace('"no"', '"no" // mine'), "line 9"),
+        ("p.json", JSON.replace('"no"', "'no'"), "line 9"),
         ("p.yaml", "", "object"),
         ("p.json", "[" * 100_000, "recursion"),
         ("p.yaml", "#" * 1_000_001, "1,000,000"),

@@ -42,6 +42,7 @@ async def test_more_budget_carries_a_run_on_with_no_work_done_twice(tight, more)
         await assert_sound(supervisor, model, result, msgspec.structs.replace(tight, **more))
     assert (result.answer, result.spent.tool_calls) == ("answer k", 20)
     assert result.spent.steps <= 23
+    assert result.subtasks[0].allocated.usd <= max(tight.usd, more.get("usd", 0))
     assert (result.trace_id, result.spent.seconds < 25) == (first.trace_id, True)
 
 

@@ -1,6 +1,5 @@
 """Reads a plan that a person saved or typed, as JSON or YAML."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import msgspec
 import yaml
 
+from outlay import jsonc
 from outlay.plan import Plan
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import one_line, well_formed
@@ -32,7 +32,7 @@ def load_plan(path: str | Path) -> Plan:
         if len(data) > _LARGEST_FILE:
             raise ValueError(f"it is over {_LARGEST_FILE:,} bytes")
         if Path(path).suffix.lower() == ".json":
-            document = json.loads(data, object_pairs_hook=_mapping, parse_int=str, parse_float=str)
+            document = jsonc.loads(data, object_pairs_hook=_mapping, parse_int=str, parse_float=str)
         else:
             document = yaml.load(data, _Loader)
         if isinstance(document, list):
@@ -48,8 +48,11 @@ def _mapping(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     for name, value in pairs:
         if name in fields:
             raise ValueError(f"the field `{name}` is given twice in one place")
-        if isinstance(value, str):
-            value = well_formed(value).strip()
-            value = [value] if name in ("after", "tools") and value else value
-        fields[name] = value
+        if name in ("after", "tools") and value and isinstance(value, str):
+            value = [value]
+        fields[name] = list(map(_trimmed, value)) if isinstance(value, list) else _trimmed(value)
     return {name: value for name, value in fields.items() if value not in (None, "")}
+
+
+def _trimmed(value: Any) -> Any:
+    return well_formed(value).strip() if isinstance(value, str) else value

@@ -64,7 +64,7 @@ def _line(event: events.AnyEvent) -> Line | None:
             verdict = "passes" if passed else f"fails: {event.reason}"
             subject = event.subject or "the answer"
             return Line(f"{event.by}: {subject} {verdict}", "green" if passed else "yellow")
-        case events.Alert():
+        case events.Alert(level="warning"):
             return Line(event.message, "yellow")
         case events.WorkerEnded(status="completed"):
             return Line("is done", "green", notable=False)

@@ -9,14 +9,12 @@ from typing import Any
 
 import msgspec
 
+from outlay import jsonc
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import one_line, printable
 
 LARGEST_CONFIG = 2**20
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])")
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]+?)(?::-([^{}]*))?\}")
 _TRANSPORTS = {"stdio": "command", "http": "url", "streamablehttp": "url"}
 
@@ -40,11 +38,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
             data = file.read(LARGEST_CONFIG + 1)
         if len(data) > LARGEST_CONFIG:
             raise ValueError(f"it is larger than {LARGEST_CONFIG >> 20} MB")
-        text = data.decode(json.detect_encoding(data))
-        # Editors allow both in this file. Blanking them keeps the line numbers of errors right.
-        for extra in (_COMMENT, _TRAILING_COMMA):
-            text = extra.sub(lambda found: found[1] or re.sub(r".", " ", found[0]), text)
-        entries = _entries(json.loads(text, object_pairs_hook=_without_repeats))
+        entries = _entries(jsonc.loads(data, object_pairs_hook=_without_repeats))
         servers = {name: _server(name, _expand(entry)) for name, entry in entries.items()}
     except json.JSONDecodeError as error:
         raise UsageError(

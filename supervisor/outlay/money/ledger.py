@@ -71,7 +71,10 @@ class Ledger:
         account, parent = self._with_parent(name)
         parent.free = _take(parent, amount)
         account.free += amount
-        account.allocated += amount
+        # A resumed worker first gets back what it returned, or each resume would count afresh.
+        returned = amount.combine(min, account.reclaimed).beyond(NOTHING)
+        account.reclaimed -= returned
+        account.allocated += amount - returned
 
     def borrow(self, name: str, amount: Amount) -> None:
         """Move budget from the run's pool, through the accounts between."""

@@ -123,11 +123,12 @@ export class Run {
     const viaPool = kind === "borrowed" || entry.to_pool;
     for (const each of viaPool ? lineage(worker) : [worker]) {
       add(each[kind], amount);
-      // As in the ledger, what goes straight back to the pool first repays loans.
-      for (const part of entry.to_pool ? Object.keys(PARTS) : []) {
-        const repaid = Math.max(Math.min(amount[part] ?? 0, each.borrowed[part]), 0);
-        each.borrowed[part] -= repaid;
-        each.reclaimed[part] -= repaid;
+      // As in the ledger, budget that only goes out and back again isn't counted twice.
+      const undoes = kind === "allocated" ? "reclaimed" : entry.to_pool && "borrowed";
+      for (const part of undoes ? Object.keys(PARTS) : []) {
+        const both = Math.max(Math.min(amount[part] ?? 0, each[undoes][part]), 0);
+        each[undoes][part] -= both;
+        each[kind][part] -= both;
       }
     }
     this.moves.push({ time, kind, amount, worker, other: viaPool ? null : worker.parent });
