@@ -14,6 +14,7 @@ from nats.js.kv import KeyValue
 import cluster_tools
 from cluster_rig import (
     OUTLAY,
+    begun,
     events_of,
     host_processes,
     hosting,
@@ -224,3 +225,25 @@ async def test_a_tenant_is_never_uncapped_by_accident(server, tmp_path):
                 await supervisor.start("Go.", Budget(usd=1), tenant=name)
         assert (await supervisor.shared_tenants.set("acme", usd=2)).usd == 2
         assert [tenant.name for tenant in await supervisor.shared_tenants.list()] == ["acme"]
+
+
+async def test_a_cap_first_seen_in_mid_run_is_remembered(server, tmp_path):
+    def script(request):
+        return "Done." if request.turn else call("append", line="a", gate="go")
+
+    model, journal = ScriptedModel(script), tmp_path / "journal.db"
+    async with (
+        hosting(server.url, tmp_path),
+        Journal(":memory:") as elsewhere,
+        join(Nats(server.url), (), 1, elsewhere.tenants) as (_, shared),
+        supervising(model, server.url, tmp_path, journal=journal) as supervisor,
+    ):
+        await shared.set("late")
+        run = await supervisor.start("Go.", tenant="late")
+        await until(lambda: begun(tmp_path))
+        await shared.set("late", usd=0)
+        (tmp_path / "go").touch()
+        assert (await run.result()).stop_reason == "tenant"
+    async with supervising(model, None, tmp_path, journal=journal, isolation="task") as alone:
+        with pytest.raises(UsageError, match="--nats"):
+            await alone.run("Again.", tenant="late")

@@ -1,6 +1,8 @@
 """Hosts, supervisors and the server die, stop and come back."""
 
+import os
 import signal
+import subprocess
 from contextlib import AsyncExitStack
 
 import anyio
@@ -8,7 +10,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+import cluster_tools
 from cluster_rig import (
+    OUTLAY,
     SHORT_LEASE,
     begun,
     events_of,
@@ -20,7 +24,7 @@ from cluster_rig import (
     supervising,
     until,
 )
-from outlay import Budget, Nats, events
+from outlay import BUILTIN_TOOLS, Budget, Nats, events
 from outlay.cluster.host_link import HostLink
 from outlay.engine import acting
 from outlay.testing import ScriptedModel, call
@@ -227,3 +231,45 @@ async def test_a_host_that_is_told_to_stop_finishes_its_call_and_hands_over(serv
                     assert (await run.result()).status == "completed"
     assert first.returncode == 0, first.log.read_text()
     assert [result["data"] for result in model.requests[-1].results] == ["added x", "added y"]
+
+
+async def test_a_resume_waits_until_the_dead_supervisors_change_is_fenced(server, tmp_path):
+    still_running = []
+
+    def script(request):
+        if not request.turn:
+            return call("append", line="pay", gate="never")
+        still_running.append(not is_dead(begun(tmp_path)["pay"]))
+        return "Done."
+
+    model = ScriptedModel(script)
+    with model.serve() as url:
+        environment = os.environ | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "scripted"}
+        where = ["--nats", server.url, "--nats-lease", "3", "--tools", cluster_tools.__file__]
+        command = [*OUTLAY, "run", "Go.", "--no-plan", "--no-verify", *where]
+        async with hosting(server.url, tmp_path, [*BUILTIN_TOOLS, *cluster_tools.TOOLS]):
+            with subprocess.Popen(command, cwd=tmp_path, env=environment) as doomed:
+                try:
+                    await until(lambda: begun(tmp_path))
+                finally:
+                    doomed.kill()
+            async with supervising(model, server.url, tmp_path, journal=None) as supervisor:
+                (record,) = await supervisor.journal.runs()
+                assert (await supervisor.resume(record.run_id)).status == "completed"
+    assert still_running == [False]
+
+
+async def test_a_worker_that_cannot_start_does_not_bring_its_host_down(server, tmp_path):
+    extra = tmp_path / "extra.py"
+    extra.write_text("from outlay import tool\n@tool\ndef extra() -> None: ...\n")
+    model = ScriptedModel([call("append", line="kept", gate="go"), "Done."])
+    with host_processes(1, server, tmp_path, "--tools", extra) as (host,):
+        await until(host.is_ready)
+        extra.write_text("def (")
+        async with supervising(model, server.url, tmp_path) as supervisor:
+            runs = [await supervisor.start(f"Go {n}.") for n in range(3)]
+            await until(lambda: "can't start" in host.log.read_text())
+            extra.write_text("from outlay import tool\n@tool\ndef extra() -> None: ...\n")
+            (tmp_path / "go").touch()
+            assert {(await run.result()).status for run in runs} == {"completed"}
+        assert host.poll() is None

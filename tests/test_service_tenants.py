@@ -7,7 +7,11 @@ import pytest
 from cluster_rig import Server
 from outlay import BUILTIN_TOOLS, FILE_TOOLS, UsageError
 from outlay.service.endpoints import OPERATIONS
+from outlay.service.workspaces import Workspaces
 from outlay.testing import ScriptedModel, call
+from outlay_workers.bubblewrap import confinement
+from outlay_workers.builtins.walking import walk
+from outlay_workers.builtins.workspace import Workspace
 from service_rig import client, history, reaches, refusal, serving, start
 from support import require
 
@@ -155,3 +159,35 @@ async def test_with_nats_a_tenant_is_told_its_shared_cap(tmp_path):
         async with serving(ScriptedModel(), tmp_path, **options) as site:
             await site.supervisor.shared_tenants.set("acme", usd=7)
             assert (await site.acme.get("/tenant")).json()["usd"] == 7
+
+
+def test_nothing_inside_a_tenants_workspace_is_bound_by_name(tmp_path):
+    """Another of its commands could put a link to a neighbour there first."""
+    require("bwrap")
+    workspace = Workspaces(tmp_path / "work").of("acme", None)
+    for repository in (".git", "nested/.git"):
+        (workspace / repository).mkdir(parents=True)
+    assert [word for word in confinement(workspace) if word.startswith(f"{workspace}/")] == []
+
+
+async def test_listing_never_looks_through_a_link_to_a_neighbour(tmp_path):
+    mine, theirs = (Workspaces(tmp_path / "work").of(name, None) for name in ("acme", "globex"))
+    (theirs / "secret.txt").write_text("alice\n")
+    (mine / "alice").touch()
+    (mine / ".gitignore").symlink_to(theirs / "secret.txt")
+    (mine / "later").mkdir()
+    (mine / "zed").touch()
+    listing = walk(Workspace(mine), mine, "")
+    assert [next(listing).name for _ in range(2)] == ["alice", "zed"]
+    (mine / "later").rmdir()
+    (mine / "later").symlink_to(theirs)
+    assert list(listing) == []
+
+
+async def test_a_denials_reason_is_bounded(tmp_path):
+    async with serving(ScriptedModel(SENDS), tmp_path) as site:
+        run_id = await start(site.acme)
+        await reaches(site.acme, run_id, "waiting")
+        denial = {"approved": False, "reason": "no" * 10_000}
+        response = await site.acme.post(f"/approvals/{run_id}-1", json=denial)
+    assert refusal(response) == (422, "reason")

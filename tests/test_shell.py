@@ -239,3 +239,9 @@ async def test_a_bubblewrap_in_the_workspace_is_not_used(root, monkeypatch):
     put(root / "bin/bwrap", "#!/bin/sh\nexit 1", 0o755)
     lead_path(monkeypatch, root / "bin")
     assert await output("echo ok", root) == "ok\n"
+
+
+async def test_a_nats_token_does_not_reach_a_command(root, monkeypatch):
+    monkeypatch.setenv("BUS", "nats://hunter2@bus:4222")
+    ran = await run_command("env", root, timeout=30)
+    assert ("PATH=" in ran.output, "hunter2" in ran.output) == (True, False)

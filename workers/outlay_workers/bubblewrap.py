@@ -59,8 +59,10 @@ def _mounts(workspace: Path) -> Mounts:
             mounts[folder] = ("--ro-bind-try", str(folder))
 
     repositories, secrets = _survey(workspace)
-    mounts |= {git: ("--ro-bind", str(git)) for git in repositories if _within(git, workspace)}
-    for place in (*private_places(), *places_of_other_tenants(workspace)):
+    # Another of a tenant's commands could swap a link to a neighbour in for what is to be bound.
+    if not (neighbours := places_of_other_tenants(workspace)):
+        mounts |= {git: ("--ro-bind", str(git)) for git in repositories if _within(git, workspace)}
+    for place in (*private_places(), *neighbours):
         if _is_present(place):
             secrets.add(place)
             # A mount point can't be renamed, so the place is still there for the next command.

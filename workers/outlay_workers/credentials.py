@@ -31,13 +31,13 @@ _IN_HOME = (
     *(".bash_history", ".zsh_history"),
 )
 _SECRET_VARIABLE = re.compile(
-    r"^ANTHROPIC_|^OUTLAY_NATS|KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|WEBHOOK|AUTH(?!OR(_|$))"
+    r"^ANTHROPIC_|^NATS_|^OUTLAY_NATS|KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|WEBHOOK|AUTH(?!OR(_|$))"
     r"|_(PASS|PWD|PAT|JWT|DSN|HEADERS)$"
     # Git fails if these are left without their GIT_CONFIG_KEY_n.
     r"|^GIT_CONFIG_(COUNT|VALUE_)",
     re.IGNORECASE,
 )
-_URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@|(nats|tls)://[^/\s@]+@")
 
 
 def is_secret_file(path: str) -> bool:
@@ -57,6 +57,7 @@ def private_places() -> set[Path]:
 
     places = [f"~/{name}" for name in _IN_HOME]
     places.append(os.environ.get("OUTLAY_HOME") or platformdirs.user_data_dir("outlay"))
+    places.append(platformdirs.user_config_dir("outlay"))
     if configured := os.environ.get("ANTHROPIC_CONFIG_DIR"):
         places.append(configured)
     places += filter(None, os.environ.get(PRIVATE_FILES, "").split(os.pathsep))

@@ -1,5 +1,6 @@
 """Runs a shell command that a model may have written."""
 
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ HEAD_BYTES = 3_000
 TAIL_BYTES = 7_000
 
 _STOP_SECONDS = 5
+_NOT_PERMITTED = re.compile(r"namespace|permi|uid map", re.IGNORECASE)
 _UNATTENDED = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
 # An exit status can't tell a command that failed from a sandbox that never started it.
 _STARTED = "outlay-started:"
@@ -62,7 +64,7 @@ async def run_command(command: str, workspace: Path, *, timeout: float) -> Comma
     _, started, text = output.text().partition(_STARTED)
     if not started and exit_code is not None:
         cause = one_line(output.text(), 300) or f"exit status {exit_code}"
-        if not prefix:
+        if not prefix or not _NOT_PERMITTED.search(cause):
             raise SandboxError(f"The command could not be started: {cause}")
         raise SandboxError(
             f"bubblewrap is installed but can't make a sandbox here ({cause}): allow it to create"

@@ -35,6 +35,7 @@ from outlay.cluster.work_queue import WorkQueue
 from outlay.concurrency import Pulse, task_group
 from outlay.permissions import SHELL
 from outlay.transports.fair_share import Holder
+from outlay.transports.link import WorkerUnavailable
 from outlay.transports.pool import Pool
 from outlay.transports.processes import Processes, ProcessLink
 from outlay_protocol.budget import LARGEST_COUNT, require_positive
@@ -72,6 +73,7 @@ class Host(anyio.AsyncContextManagerMixin):
         self.name = f"{socket.gethostname()}:{os.getpid()}"
         self._relays: set[Relay] = set()
         self._changed = Pulse()
+        self._broken: str | None = None
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -120,6 +122,8 @@ class Host(anyio.AsyncContextManagerMixin):
     def _refusal(self, wanted: Wanted) -> str | None:
         if self._taking.cancel_called:
             return "is shutting down."
+        if self._broken:
+            return f"is out of order. {self._broken}"
         if wanted.version != VERSION:
             return f"speaks version {VERSION}, not {wanted.version}: install the same Outlay."
         for name, face in wanted.tools.items():
@@ -138,7 +142,15 @@ class Host(anyio.AsyncContextManagerMixin):
         with self._taking:
             while True:
                 # The worker comes first, so that a host that is full or slow leaves the ticket.
-                worker = await self._pool.acquire(_ANYONE)
+                try:
+                    worker = await self._pool.acquire(_ANYONE)
+                except WorkerUnavailable as error:  # The calls under way must not die of it.
+                    if self._broken != str(error):
+                        _log.error("%s", error)
+                    self._broken = str(error)
+                    await anyio.sleep(RETRY_SECONDS)
+                    continue
+                self._broken = None
                 assert isinstance(worker, ProcessLink)
                 try:
                     while not await self._claim_for(worker):

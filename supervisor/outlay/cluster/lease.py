@@ -16,9 +16,10 @@ _BEATS = 5
 
 class Lease:
     def __init__(self, seconds: float, since: float, margin: float = 0) -> None:
-        self.seconds, self._margin = seconds, margin
+        self.seconds = seconds
         self.beat = seconds / _BEATS
-        self.until = since + seconds + margin
+        self.longest = seconds + margin
+        self.until = since + self.longest
         self.on_renewal: Callable[[], object] = lambda: None
 
     @classmethod
@@ -33,7 +34,7 @@ class Lease:
     def renew(self, since: float) -> None:
         """One that has lapsed stays so."""
         if self.held:
-            self.until = since + self.seconds + self._margin
+            self.until = since + self.longest
             self.on_renewal()
 
     async def lapse(self) -> None:

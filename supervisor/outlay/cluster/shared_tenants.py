@@ -44,6 +44,7 @@ class SharedTenants(anyio.AsyncContextManagerMixin):
         self._settings = connection.settings
         self._dealings: defaultdict[str, _Dealings] = defaultdict(_Dealings)
         self._settled = Pulse()
+        self._adopted: set[str] = set()
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -120,6 +121,9 @@ class SharedTenants(anyio.AsyncContextManagerMixin):
                         waiting()
                     problem = error
                     await anyio.sleep(RETRY_SECONDS)
+            if dealings.was_capped and tenant not in self._adopted:  # It was capped in mid-run.
+                await self._local.adopt(tenant, self._settings.address)
+                self._adopted.add(tenant)
             return dealings.granted[hold]
         raise Fatal(
             f"The shared caps at {self._settings.address} were out of reach for"

@@ -7,6 +7,7 @@ import hashlib
 import logging
 from typing import TypeVar
 
+import anyio
 import msgspec
 
 from outlay import events
@@ -37,6 +38,8 @@ async def conduct(session: Session, queue: FairShare) -> Result:
         with session.scope:
             async with task_group() as group:
                 group.start_soon(session.recorder.keep_committing)
+                # Or a model could check on an interrupted change, find nothing yet, and repeat it.
+                await anyio.sleep(session.start_after)
                 await queue.acquire(session.holder)
                 try:
                     session.clock.set_stopped("queued", False)

@@ -5,6 +5,7 @@ import time
 import msgspec
 
 from outlay import events
+from outlay.cluster.lease import Lease
 from outlay.engine.asking import EXPIRED
 from outlay.engine.digest import digest
 from outlay.engine.ending import close_books, end_worker, withdraw_requests
@@ -28,6 +29,15 @@ def check_budget(state: RunState, budget: Budget) -> None:
     if part := budget.amount.lacks(run.spent + run.held):
         used = getattr(run.spent + run.held, part)
         raise UsageError(f"The run has used {used:g} {part} already: give a total above that.")
+
+
+def seconds_until_fenced(state: RunState) -> float:
+    """How long a change that a crash left in flight may still be going on."""
+    calls = (call for worker in state.workers.values() for call in worker.unanswered)
+    if all(call.started_as in (None, "read") for call in calls):
+        return 0.0
+    lease = float(state.settings.nats["lease"]) if state.settings.nats else 0.0
+    return Lease.granted(lease).longest
 
 
 def resume(recorder: Recorder, budget: Budget, settings: Settings, tools: list[ToolSpec]) -> None:

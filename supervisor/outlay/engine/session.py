@@ -43,12 +43,17 @@ class Services:
 
 class Session:
     def __init__(
-        self, recorder: Recorder, services: Services, checks: Sequence[Check], output: Any
+        self,
+        recorder: Recorder,
+        services: Services,
+        checks: Sequence[Check],
+        output: Any,
+        start_after: float = 0.0,
     ) -> None:
         self.recorder, self.services, self.checks, self.output = recorder, services, checks, output
         self.state, self.clock = recorder.state, recorder.clock
         self.emit, self.commit = recorder.emit, recorder.commit
-        self.settings = self.state.settings
+        self.settings, self.start_after = self.state.settings, start_after
         self.permissions = Permissions(self.settings)
         self.tools = self.permissions.offered(self.state.tools)
         self.may_delegate = self.settings.delegate and bool(

@@ -108,7 +108,7 @@ class Connection:
         if response and status == 429:
             wait = response.headers.get("retry-after", "")
             return RateLimited(said, retry_after=float(wait) if wait.isdecimal() else None)
-        if status in (502, 503, 504):
+        if status >= 500:
             return Unavailable(said) if reads else _OutcomeUnknown(said)
         if isinstance(error, SessionNotFoundError):
             self._client = None

@@ -50,7 +50,7 @@ class Answer(Strict, frozen=True):
     """A decision. It can't edit the call's arguments, since that would be to choose a command."""
 
     approved: bool
-    reason: str = ""
+    reason: Annotated[str, msgspec.Meta(max_length=10_000)] = ""
     always: bool = False
 
 

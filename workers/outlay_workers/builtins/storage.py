@@ -94,6 +94,12 @@ def write_bytes(place: Path, content: bytes) -> None:
         _replace(parent, place.name, content)
 
 
+def entries_of(workspace: Workspace, place: Path) -> list[tuple[str, bool]]:
+    """Each name in a folder, and whether it is a folder itself."""
+    with _parent(workspace.root, place / "any") as folder, os.scandir(folder) as entries:
+        return sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
+
+
 @contextlib.contextmanager
 def _parent(root: Path, place: Path, *, create: bool = False) -> Iterator[int]:
     """Steps down without following links, in case a command has put one in the way."""

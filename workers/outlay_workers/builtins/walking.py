@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from outlay_workers.builtins.storage import entries_of, open_file
 from outlay_workers.builtins.workspace import Workspace
 from outlay_workers.contract import ToolError
 
@@ -39,12 +40,12 @@ def walk(workspace: Workspace, start: Path, glob: str) -> Iterator[Path]:
     waiting = deque([(start, _inherited_rules(workspace, start))])
     while waiting:
         folder, rules = waiting.popleft()
-        rules = _rules(folder) + rules
-        for entry in _entries(folder, must_open=folder == start):
+        rules = _rules(workspace, folder) + rules
+        for name, is_folder in _entries(workspace, folder, must_open=folder == start):
             if time.monotonic() > give_up:
                 raise OutOfTime
-            place, is_folder = folder / entry.name, entry.is_dir(follow_symlinks=False)
-            if entry.name == ".git" or _ignores(rules, place, is_folder):
+            place = folder / name
+            if name == ".git" or _ignores(rules, place, is_folder):
                 continue
             if is_folder:
                 if not workspace.is_secret(place):
@@ -55,9 +56,9 @@ def walk(workspace: Workspace, start: Path, glob: str) -> Iterator[Path]:
                 yield place
 
 
-def _entries(folder: Path, *, must_open: bool) -> list[os.DirEntry[str]]:
+def _entries(workspace: Workspace, folder: Path, *, must_open: bool) -> list[tuple[str, bool]]:
     try:
-        return sorted(os.scandir(folder), key=lambda entry: entry.name)
+        return entries_of(workspace, folder)
     except OSError:
         if must_open:
             raise
@@ -76,17 +77,22 @@ def _allowed(workspace: Workspace, place: Path) -> bool:
 def _inherited_rules(workspace: Workspace, start: Path) -> Rules:
     folders = [start, *start.parents]
     top = next((f for f in folders if os.path.lexists(f / ".git")), workspace.root)
-    rules = [rule for folder in folders[1 : folders.index(top) + 1] for rule in _rules(folder)]
+    rules = [
+        rule for folder in folders[1 : folders.index(top) + 1] for rule in _rules(workspace, folder)
+    ]
     # Whoever names an ignored folder wants to see into it.
     return [] if _ignores(rules, start, is_folder=True) else rules
 
 
-def _rules(folder: Path) -> Rules:
+def _rules(workspace: Workspace, folder: Path) -> Rules:
     rules = []
     for file in (folder / ".gitignore", folder / ".git/info/exclude"):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ToolError):
             if file.is_file():
-                text = file.read_text("utf-8-sig", errors="surrogateescape")
+                # Never through a link in the workspace, which could lead to someone else's file.
+                inside = file.is_relative_to(workspace.root)
+                with open_file(workspace, file) if inside else file.open("rb") as opened:
+                    text = opened.read().decode("utf-8-sig", errors="surrogateescape")
                 rules.append((folder, _compile(text.split("\n"))))
     return rules
 
