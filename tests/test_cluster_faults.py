@@ -242,18 +242,18 @@ async def test_a_resume_waits_until_the_dead_supervisors_change_is_fenced(server
         still_running.append(not is_dead(begun(tmp_path)["pay"]))
         return "Done."
 
-    model = ScriptedModel(script)
+    model, tools = ScriptedModel(script), [*BUILTIN_TOOLS, *cluster_tools.TOOLS]
     with model.serve() as url:
         environment = os.environ | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "scripted"}
         where = ["--nats", server.url, "--nats-lease", "3", "--tools", cluster_tools.__file__]
         command = [*OUTLAY, "run", "Go.", "--no-plan", "--no-verify", *where]
-        async with hosting(server.url, tmp_path, [*BUILTIN_TOOLS, *cluster_tools.TOOLS]):
+        async with hosting(server.url, tmp_path, tools):
             with subprocess.Popen(command, cwd=tmp_path, env=environment) as doomed:
                 try:
                     await until(lambda: begun(tmp_path))
                 finally:
                     doomed.kill()
-            async with supervising(model, server.url, tmp_path, journal=None) as supervisor:
+            async with supervising(model, server.url, tmp_path, tools, journal=None) as supervisor:
                 (record,) = await supervisor.journal.runs()
                 assert (await supervisor.resume(record.run_id)).status == "completed"
     assert still_running == [False]

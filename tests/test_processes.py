@@ -149,3 +149,27 @@ def test_a_worker_imports_a_tools_own_module_and_not_the_script_that_uses_it(tmp
         "if __name__ == '__main__':\n    print(source_of(pid).module)\n"
     )
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"]) == b"mine\n"
+
+
+def test_a_program_that_abandons_its_event_loop_in_mid_run_still_exits(tmp_path):
+    script = f"""
+        import asyncio, pathlib
+        from outlay import Supervisor
+        from outlay.testing import ScriptedModel, call
+        from outlay_workers.loading import load_tools
+
+        async def work():
+            client, tools = ScriptedModel([call("hang")]).client(), load_tools({UNRULY!r})
+            async with Supervisor(client=client, tools=tools) as supervisor:
+                await supervisor.run("Do it.", plan=False)
+
+        async def main():
+            working = asyncio.create_task(work())
+            while not (working.done() or pathlib.Path("pids").exists()):
+                await asyncio.sleep(0.05)
+
+        asyncio.run(main())
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=40)
+    wait_until(lambda: not alive((tmp_path / "pids").read_text().split()))

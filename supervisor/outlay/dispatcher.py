@@ -214,6 +214,11 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         except Exception as error:  # It must not take the other runs down, nor strand its caller.
             _log.exception("Run %s could not be closed", run.id)
             result = unrecorded(run.state, error)
+        except BaseException as error:  # The event loop is being torn down, as in a crash.
+            run._end(unrecorded(run.state, error))
+            self.runs.pop(run.id, None)
+            self._changed.send()
+            raise
         if self.runs[run.id] is run:  # It may have been resumed the moment that it was stored.
             del self.runs[run.id]
         if session.recorder.log.failure or not run.state.ended:

@@ -65,7 +65,7 @@ async def finish(
     return with_output(result, output)
 
 
-def unrecorded(state: RunState, error: Exception) -> Result:
+def unrecorded(state: RunState, error: BaseException) -> Result:
     """The result of a run whose own could not be put together."""
     problem = f"Outlay failed: {error!r}"
     return Result(
