@@ -91,9 +91,9 @@ def test_a_server_that_is_not_there_fails_soon_and_costs_nothing(outlay, monkeyp
 
 
 def test_a_silent_socket_times_out_and_is_retried(outlay):
-    replies = iter([Reply("lost", fault="stall"), Reply("slow", delay=2.5)])
+    replies = iter([Reply("lost", fault="stall"), Reply("slow", delay=3.5)])
     outlay.serve(ScriptedModel(lambda request: next(replies)))
-    result = outlay("run", "Do it.", *ALONE, "--stream-timeout", "2s", "--json").json
+    result = outlay("run", "Do it.", *ALONE, "--stream-timeout", "3s", "--json").json
     assert (result["answer"], result["spent"]["steps"]) == ("slow", 2)
 
 

@@ -17,24 +17,26 @@ from outlay.testing import ScriptedModel, call
 from outlay_workers.loading import load_tools
 from rig import ended, of_type, run, run_with_events, supervising, until
 
-TOOLS = [unruly_tools.misbehave, unruly_tools.whoami, unruly_tools.go_silent]
+TOOLS = [unruly_tools.misbehave, unruly_tools.die, unruly_tools.whoami, unruly_tools.go_silent]
 IN_PROCESSES = {"isolation": "process", "tools": TOOLS}
 
 
 @pytest.mark.parametrize("how", unruly_tools.MISDEEDS)
 async def test_a_bad_worker_dies_with_all_it_started_and_a_fresh_one_carries_on(how, tmp_path):
-    survivors = []
+    survivors, hangs = [], how in ("sleep", "gil", "freeze")
 
     def script(request):
         if request.turn == 1:
             survivors.extend(alive((tmp_path / "pids").read_text().split()))
-        return [call("misbehave", how=how), call("whoami"), "done"][request.turn]
+        return [call("misbehave" if hangs else "die", how=how), call("whoami"), "done"][
+            request.turn
+        ]
 
     model = ScriptedModel({"Do": script})
     result, history = await run_with_events(model, dir=tmp_path, **IN_PROCESSES)
     failure, fresh = model.requests[-1].results
     assert (result.answer, survivors, len(of_type(history, "worker_killed"))) == ("done", [], 1)
-    assert failure["error_type"] == ("timeout" if how in ("sleep", "gil", "freeze") else "crash")
+    assert failure["error_type"] == ("timeout" if hangs else "crash")
     pids = (tmp_path / "pids").read_text().split()
     assert (len(pids), str(fresh["data"]["pid"]) in pids) == (3, False)
 
@@ -63,6 +65,7 @@ async def test_workers_are_reused_replaced_if_they_die_idle_and_gone_at_the_end(
         assert await worker_pid() != first
 
         await supervisor.run("Do it.", plan=Plan([Subtask(name, "Do it.") for name in "abcd"]))
+        await supervisor._open.services.pool.until_warm()
         for keeper in set(psutil.Process().children()) - before:
             for worker in keeper.children():
                 worker.kill()

@@ -42,11 +42,15 @@ MISDEEDS = {
 }
 
 
-@tool(effect="read", timeout=2)
+@tool(effect="read", timeout=3)
 def misbehave(context: ToolContext, how: str) -> None:
     """Start some processes, and then go wrong."""
     leave_children(context)
     MISDEEDS[how]()
+
+
+# For the ways of dying, which a busy machine must not turn into timeouts.
+die = tool(misbehave.function, name="die", effect="read", timeout=100)
 
 
 @tool(effect="read", timeout=100)
