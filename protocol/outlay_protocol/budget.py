@@ -65,6 +65,10 @@ class Amount(msgspec.Struct, frozen=True, gc=False):
         """How far each part passes `other`'s, or zero."""
         return (self - other).combine(max, NOTHING)
 
+    def within(self, other: "Amount") -> "Amount":
+        """Each part cut to `other`'s, and to no less than zero."""
+        return self.combine(min, other).combine(max, NOTHING)
+
     def scaled(self, fraction: float) -> "Amount":
         return Amount(*(int(part * fraction) for part in self.parts()))
 
@@ -80,7 +84,7 @@ NOTHING = Amount()
 
 
 class Budget(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The limits of one run. Those left unstated follow `usd`."""
+    """The limits of one run. Those left unstated follow `usd` and the model's price."""
 
     usd: float = _UNSTATED_USD
     tokens: int | None = None
@@ -104,16 +108,17 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         limits = msgspec.structs.asdict(self).items()
         return {name: v for name, v in limits if v is not None and v is not _UNSTATED_USD}
 
-    @property
-    def amount(self) -> Amount:
-        steps = self.steps or max(50, round(100 * self.usd))
-        # A dollar buys this many tokens at Claude's cheapest rate, so money runs out first.
-        tokens = self.tokens or max(1_000_000, round(100_000_000 * self.usd))
-        return Amount(nano_dollars(self.usd), tokens, steps, self.tool_calls or 3 * steps)
 
-    @property
-    def seconds(self) -> float:
-        return self.deadline or 60 * max(15, 30 * self.usd)
+class Limits(msgspec.Struct, frozen=True):
+    """A budget with every part filled in."""
+
+    amount: Amount
+    seconds: float
+
+    def total(self, name: str) -> float:
+        """One of them, by its name in `Budget`."""
+        total: float = self.seconds if name == "deadline" else getattr(self.amount, name)
+        return total
 
 
 def require_positive(name: str, value: object, kinds: tuple[type, ...], most: int) -> None:

@@ -56,6 +56,16 @@ class SubtaskResult(msgspec.Struct, frozen=True, kw_only=True):
     reclaimed: Quantity
 
 
+class Shortfall(msgspec.Struct, frozen=True):
+    """Why a limit ended a run, and what it would take to carry on."""
+
+    limit: StopReason
+    worker: str | None
+    """The first to run short."""
+    more: float
+    """How much more would probably finish the run: dollars, seconds or a count."""
+
+
 class Result(msgspec.Struct, frozen=True, kw_only=True):
     run_id: str
     trace_id: str
@@ -73,3 +83,6 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     changed_files: list[str] = []
     unfinished: list[str] = []
     resume_command: str | None = None
+    shortfall: Shortfall | None = None
+    warnings: list[str] = []
+    """What the run had to do without, such as a plan or a verdict."""

@@ -22,7 +22,7 @@ from outlay.engine.conductor import conduct
 from outlay.engine.outcome import unrecorded, with_output
 from outlay.engine.recorder import Listener, Recorder
 from outlay.engine.session import Services, Session
-from outlay.engine.stops import Stop
+from outlay.engine.stops import LIMITS, Stop
 from outlay.errors import Busy, Conflict, JournalError
 from outlay.run import Run
 from outlay.settings import Check, Options, Settings
@@ -103,8 +103,9 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                 await shared.admit(tenant)
             root = start_root(self._telemetry.tracer)
             terms = task, tenant, budget, settings, self.tools
+            limits = preflight.limits(budget, settings, self.services)
             started = events.RunStarted(
-                secrets.token_hex(6), *terms, *ids_of(root), seq=1, at=time.time()
+                secrets.token_hex(6), *terms, *ids_of(root), limits, seq=1, at=time.time()
             )
             log = await self._journal.create(started, self._owner, self._name, idempotency_key)
             recorder = self._recorder(RunState(started), log, root)
@@ -148,12 +149,15 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         checks = checks if settings.python_checks else []
         output = output if settings.output_schema else None
         preflight.check_settings(settings, self.tools, self.services, checks, output)
-        recovery.check_budget(state, budget)
+        limits = preflight.limits(budget, settings, self.services)
+        limits = recovery.limits_on_resume(state, budget, limits)
         root = start_root(self._telemetry.tracer, state.started)
         recorder = self._recorder(state, self._journal.log_of(state), root)
         fenced_in = recovery.seconds_until_fenced(state)
-        recovery.resume(recorder, budget, settings, self.tools)
-        session = Session(recorder, self.services, checks, output, start_after=fenced_in)
+        before = state.ended.result if state.ended else None
+        before = before if before and before.stop_reason in LIMITS else None
+        recovery.resume(recorder, budget, limits, settings, self.tools)
+        session = Session(recorder, self.services, checks, output, fenced_in, before)
         await self._deliver(session)
         recovery.deny_expired(recorder)
         await recorder.commit()

@@ -8,15 +8,17 @@ from typing import Any, Literal
 
 import msgspec
 
+from outlay import format_1
 from outlay.approvals import ApprovalRequest, Decision
 from outlay.money.prices import Usage
 from outlay.settings import Settings
-from outlay_protocol.budget import Amount, Budget
+from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.messages import Effect, FileChange, ToolSpec
 from outlay_protocol.result import Result, Status, StopReason
 
 Role = Literal["planner", "worker", "closer", "verifier", "repair"]
-Purpose = Literal["work", "wrap_up", "summary"]
+Purpose = Literal["work", "wrap_up", "summary", "renewal", "probe"]
+"""The last two are one token long: they keep the cache alive, and see if an outage is over."""
 
 
 def _snake_case(name: str) -> str:
@@ -45,6 +47,7 @@ class RunStarted(Event):
     tools: list[ToolSpec]
     trace_id: str
     span_id: str
+    limits: Limits | None = None
 
 
 class RunResumed(Event):
@@ -56,6 +59,11 @@ class RunResumed(Event):
     """Workers that had stopped, and now carry on."""
     new_round: bool
     """The answer is to be written and verified afresh."""
+    limits: Limits | None = None
+
+
+def limits_in(event: RunStarted | RunResumed) -> Limits:
+    return event.limits or format_1.limits_of(event.budget)
 
 
 class RunEnded(Event):
@@ -82,6 +90,15 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
 class Planned(Event):
     subtasks: list[Job]
     replaces: list[str] = []
+    notes: str = ""
+    dropped: str | None = None
+    """Why one worker has the whole task, though a planner was asked."""
+
+
+class Reopened(Event):
+    """Workers that had stopped carry on, with what the others have left."""
+
+    workers: list[str]
 
 
 class Hired(Event):
@@ -144,7 +161,9 @@ class Noted(WorkerEvent):
 
 
 class Waiting(WorkerEvent):
-    on: Literal["budget", "tenant", "child", "person", "host"]
+    on: Literal["budget", "room", "tenant", "child", "person", "host", "model"]
+    """`room` is for other calls' holds to end, and `model` for an outage to."""
+    reason: str | None = None
 
 
 class ModelCalled(WorkerEvent):
@@ -167,21 +186,25 @@ class ModelReplied(WorkerEvent):
     usage: Usage = Usage()
     stop_reason: str | None = None
     response_id: str | None = None
+    request_id: str | None = None
     error: str | None = None
     retryable: bool = False
     content: list[dict[str, Any]] = []
+    """As much as came, even if it was cut off."""
     kept: bool = False
     """The reply was usable, and takes effect."""
     sent: list[str] = []
     """The text that followed the tool results in the request."""
     notes_read: int = 0
+    budget_told: int | None = None
+    """If the request said what budget is left, how many of the thresholds had been passed."""
 
 
 class Compacted(WorkerEvent):
     """The worker carries on in a fresh conversation."""
 
     summary: str
-    reason: Literal["context", "cost", "too_long", "tools_changed"]
+    reason: Literal["context", "cost", "budget", "too_long", "history_refused", "tools_changed"]
 
 
 class ToolStarted(WorkerEvent):
@@ -224,6 +247,8 @@ class WorkerEnded(WorkerEvent):
     stop_reason: StopReason
     answer: str
     error: str | None = None
+    needed: Amount | None = None
+    """What its next call would have taken, if a limit stopped it."""
 
 
 AnyEvent = (
@@ -231,6 +256,7 @@ AnyEvent = (
     | RunResumed
     | RunEnded
     | Planned
+    | Reopened
     | Hired
     | Steered
     | Checked

@@ -21,8 +21,10 @@ class Subtask(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     tools: Annotated[list[str] | None, msgspec.Meta(description="Only these tools.")] = None
 
 
-class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Plan(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     subtasks: list[Subtask]
+    notes: str = ""
+    """Decisions that all its workers must share."""
 
     def fault(self, tools: Collection[str], finished: Collection[str] = ()) -> str | None:
         """Why it can't be run. `finished` are earlier subtasks that it may depend on."""
@@ -53,7 +55,8 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                     s, id=names.get(s.id, s.id), after=[names.get(a, a) for a in s.after]
                 )
                 for s in self.subtasks
-            ]
+            ],
+            self.notes,
         )
 
 

@@ -50,6 +50,8 @@ def _mapping(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
             raise ValueError(f"the field `{name}` is given twice in one place")
         if name in ("after", "tools") and value and isinstance(value, str):
             value = [value]
+        if name == "notes" and isinstance(value, list) and all(isinstance(n, str) for n in value):
+            value = "\n".join(f"- {_trimmed(note)}" for note in value)
         fields[name] = list(map(_trimmed, value)) if isinstance(value, list) else _trimmed(value)
     return {name: value for name, value in fields.items() if value not in (None, "")}
 

@@ -8,10 +8,11 @@ from outlay.engine.own_tools import delegate
 from outlay.engine.session import Services
 from outlay.model.request import Conversation, Preamble, Request, text_blocks
 from outlay.money import policy
+from outlay.money.limits import limits_of
 from outlay.permissions import Permissions
 from outlay.plan import Plan
 from outlay.settings import Check, Settings
-from outlay_protocol.budget import Amount, Budget
+from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
 
@@ -45,17 +46,22 @@ def check_settings(
         raise UsageError("This run has a typed answer: resume it from Python with output=.")
 
 
+def limits(budget: Budget, settings: Settings, services: Services) -> Limits:
+    models = {settings.model, settings.worker_model or settings.model}
+    return limits_of(budget, (services.gateway.tariff(m, settings.price_of(m)) for m in models))
+
+
 def check_budget(
     task: str, budget: Budget, settings: Settings, tools: list[ToolSpec], services: Services
 ) -> None:
     """The budget must buy at least one call of a worker that takes the whole task."""
     model, offered = settings.worker_model or settings.model, Permissions(settings).offered(tools)
     offered += [delegate.spec] * settings.delegate
-    preamble = Preamble(model, settings.effort, prompts.SYSTEM["worker"], offered)
+    preamble = Preamble(model, prompts.SYSTEM["worker"], offered)
     prompt = Request(preamble, Conversation(), text_blocks([task])).most_input + _BRIEF_AND_NOTES
     tariff = services.gateway.tariff(model, settings.price_of(model))
     cost = tariff.worst(prompt, policy.LEAST_OUTPUT, caching=True)
-    least = Amount(cost, prompt + policy.LEAST_OUTPUT).scaled(1 / (1 - policy.RESERVE_SHARE))
-    if part := budget.amount.lacks(least):
+    least = Amount(cost, prompt + policy.LEAST_OUTPUT).scaled(1 / (1 - policy.LARGEST_RESERVE))
+    if part := limits(budget, settings, services).amount.lacks(least):
         needed = f"--usd {least.usd + 0.0005:.3f}" if part == "usd" else f"--tokens {least.tokens}"
         raise UsageError(f"The budget doesn't cover one call of {model}: give at least {needed}.")

@@ -18,12 +18,17 @@ class RunState:
         self.started = started
         self.id, self.task, self.tenant = started.run_id, started.task, started.tenant
         self.budget, self.settings, self.tools = started.budget, started.settings, started.tools
-        self.ledger = Ledger(started.budget.amount)
+        self.limits = events.limits_in(started)
+        self.ledger = Ledger(self.limits.amount)
         self.workers: dict[str, WorkerState] = {}
         self.subtasks: list[str] = []
         """Every subtask of every plan."""
         self.replaced: set[str] = set()
         self.plans = 0
+        self.plan_notes = ""
+        self.plan_dropped: str | None = None
+        self.verdicts: dict[str | None, events.Checked] = {}
+        """The verifier's latest, on each subtask and on the answer."""
         self.round = 0
         self.instructions: list[str] = []
         self.approvals: dict[str, events.ApprovalRequested] = {}
@@ -70,10 +75,17 @@ class RunState:
                 self.files.apply(event)
             case events.Planned():
                 self.plans += 1
+                self.plan_notes = event.notes or self.plan_notes
+                self.plan_dropped = event.dropped
                 self.replaced.update(event.replaces)
                 for job in event.subtasks:
                     self.subtasks.append(job.id)
                     self._hire(job)
+            case events.Reopened():
+                for name in event.workers:
+                    self.workers[name].reopen()
+            case events.Checked(by="verifier"):
+                self.verdicts[event.subject] = event
             case events.Hired():
                 self._hire(event.job)
             case events.Steered():
@@ -104,9 +116,9 @@ class RunState:
             case events.Borrowed():
                 self.ledger.borrow(event.worker, event.amount)
             case events.Reclaimed():
-                self.ledger.reclaim(event.worker, to_pool=event.to_pool)
+                self.ledger.reclaim(event.worker, event.amount, to_pool=event.to_pool)
             case events.RunResumed():
-                self.ledger.set_limit(event.budget.amount)
+                self.ledger.set_limit(events.limits_in(event).amount)
 
     def _hire(self, job: events.Job) -> None:
         self.ledger.open(job.id, job.parent or RUN)
@@ -133,7 +145,11 @@ class RunState:
             self.always_allowed.append((call.tool, asked.subject))
 
     def _resume(self, event: events.RunResumed) -> None:
-        self.warned &= event.budget == self.budget
+        if event.budget != self.budget:
+            self.warned = False
+            for worker in self.workers.values():
+                worker.budget_told = None
+        self.limits = events.limits_in(event)
         self.budget, self.settings, self.tools = event.budget, event.settings, event.tools
         self.round += event.new_round
         self.ended = None

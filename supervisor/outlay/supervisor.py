@@ -9,7 +9,7 @@ import anyio
 import anyio.to_thread
 from anyio.abc import TaskStatus
 
-from outlay import control, toolset
+from outlay import control, preflight, toolset
 from outlay.approvals import ApprovalRequest, Approver, Decision, PlanReviewer
 from outlay.blueprint import Blueprint
 from outlay.cluster import require_nats
@@ -20,7 +20,7 @@ from outlay.run import Run
 from outlay.settings import DEFAULT_TENANT, Options, Settings
 from outlay.store.journal import Journal
 from outlay.store.tenants import Tenants
-from outlay_protocol.budget import LARGEST_COUNT, Budget, require_positive
+from outlay_protocol.budget import LARGEST_COUNT, Budget, Limits, require_positive
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
 from outlay_protocol.result import Result
@@ -178,6 +178,10 @@ class Supervisor(anyio.AsyncContextManagerMixin):
     def check(self, budget: Budget) -> None:
         """Raise `UsageError` if no run could start with these settings, within `budget`."""
         self._open.check("", budget, {})
+
+    def limits(self, budget: Budget) -> Limits:
+        """The budget with its unstated parts filled in, from the price of the models."""
+        return preflight.limits(budget, self.settings, self._open.services)
 
     @property
     def settings(self) -> Settings:

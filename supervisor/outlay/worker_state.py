@@ -14,6 +14,8 @@ from outlay_protocol.text import one_line, shorten
 
 SUBMIT_TOOLS = {"planner": "submit_plan", "verifier": "submit_verdict"}
 
+_ACTIVITIES = {"work": "thinking", "wrap_up": "wrapping up", "summary": "summarising"}
+_WAITS = {"room": "room to think", "model": "the model"}
 _FINDINGS_KEPT = 40
 _LONGEST_FINDING = 500
 _NOT_RUN = failure("", "not_run", "This call was not run.", "Carry on without it.").encode()
@@ -51,6 +53,14 @@ class WorkerState:
     """What it offers as its finished work."""
     last_words: str | None = None
     """What it said when it was wrapped up, if it has done nothing since."""
+    cut_at: int = 0
+    """The `max_tokens` that its last reply ran into, if it did."""
+    last_output: int = 0
+    budget_told: int | None = None
+    outage: str | None = None
+    """Why it had to wait for the model, if no reply has come since."""
+    cached_at: float = 0.0
+    """When its last call began, in Unix time."""
     turns: int = 0
     exchanges: int = 0
     claims: int = 0
@@ -104,9 +114,7 @@ class WorkerState:
         match event:
             case events.ModelCalled():
                 self.open_hold, self.turns = event, event.turn
-                self.activity = {"work": "thinking", "wrap_up": "wrapping up"}.get(
-                    event.purpose, "summarising"
-                )
+                self.activity = _ACTIVITIES.get(event.purpose, self.activity)
             case events.ModelReplied():
                 self._replied(event)
             case events.ToolStarted():
@@ -126,9 +134,12 @@ class WorkerState:
                     self.rejections += 1
                     self.claim = None
             case events.Waiting():
-                self.activity = f"waiting for {event.on}"
+                self.activity = f"waiting for {_WAITS.get(event.on, event.on)}"
+                self.outage = event.reason or self.outage
             case events.Compacted():
-                self.summary, self.conversation, self.calls = event.summary, Conversation(), {}
+                changed = event.reason in ("tools_changed", "history_refused")
+                self.conversation = Conversation() if changed else self.conversation.afresh()
+                self.summary, self.calls, self.budget_told = event.summary, {}, None
                 self.notes = [note for note in self.notes if note not in self.instructions]
             case events.WorkerKilled():
                 self.kills += not event.host_lost
@@ -138,8 +149,12 @@ class WorkerState:
 
     def _replied(self, event: events.ModelReplied) -> None:
         assert self.open_hold
-        purpose, self.open_hold = self.open_hold.purpose, None
-        said = text_of(event.content)
+        hold, self.open_hold = self.open_hold, None
+        purpose, said = hold.purpose, text_of(event.content)
+        if purpose != "renewal":
+            self.outage = event.error if event.retryable else None
+        if event.usage.prompt > event.usage.input:
+            self.cached_at = hold.at
         if purpose == "wrap_up" and event.kept:
             # Outside the conversation, so that a resume carries on from before it.
             self.last_words = said
@@ -147,8 +162,13 @@ class WorkerState:
             return
         if said:
             self.findings.append(f"Said: {shorten(said, 4 * _LONGEST_FINDING)}")
+        if event.stop_reason == "max_tokens":
+            self.cut_at = hold.max_tokens
         if not event.kept:
             return
+        self.cut_at, self.last_output = 0, event.usage.output or max(self.last_output, self.cut_at)
+        if event.budget_told is not None:
+            self.budget_told = event.budget_told
         user = self.user_turn(event.sent)
         self.conversation.append(user, event.content, event.usage, event.cost.tokens)
         del self.notes[: event.notes_read]

@@ -61,7 +61,8 @@ class Attendant:
                     lambda: self._pause(run, group.start_soon),
                 )
             async for event in run.events(after):
-                if (line := narrate(event)) and (line.notable or not self.terminal.animated):
+                line = narrate(event, run.state.budget)
+                if line and (line.notable or not self.terminal.animated):
                     self._held_back.append(plain(line.text, line.style))
                     self._catch_up()
             group.cancel_scope.cancel()
@@ -72,7 +73,7 @@ class Attendant:
             with anyio.CancelScope() as self._between_runs:
                 try:
                     async with self.terminal.floor():
-                        return await questions.more_budget(self.terminal, result, run.state.budget)
+                        return await questions.more_budget(self.terminal, result, run.state.limits)
                 except Interrupted:
                     pass
         return None

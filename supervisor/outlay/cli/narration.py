@@ -5,6 +5,7 @@ from typing import NamedTuple
 from outlay import events
 from outlay.cli.output import amount, dollars
 from outlay.engine.stops import EXPLANATIONS
+from outlay_protocol.budget import Budget
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.text import one_line
 
@@ -16,15 +17,19 @@ class Line(NamedTuple):
     """Worth showing even beside the live tree."""
 
 
-def narrate(event: events.AnyEvent) -> Line | None:
-    line = _line(event)
+def narrate(event: events.AnyEvent, budget: Budget) -> Line | None:
+    line = _line(event, budget)
     if line and isinstance(event, events.WorkerEvent):
         line = line._replace(text=f"{event.worker}: {line.text}")
     return line and line._replace(text=f"{event.elapsed:6.1f}s  {one_line(line.text, 300)}")
 
 
-def _line(event: events.AnyEvent) -> Line | None:
+def _line(event: events.AnyEvent, budget: Budget) -> Line | None:
     match event:
+        case events.Planned(dropped=str(why)):
+            return Line(f"There is no plan, so one worker takes the whole task. {why}", "yellow")
+        case events.Reopened():
+            return Line(f"What the others left goes to {', '.join(event.workers)}.", "cyan")
         case events.Planned(subtasks=jobs):
             parts = (
                 job.id + (f" (after {', '.join(job.after)})" if job.after else "") for job in jobs
@@ -34,16 +39,20 @@ def _line(event: events.AnyEvent) -> Line | None:
             names = ", ".join(changed)
             return Line(f"These tools have changed: {names}. Workers go on from notes.", "yellow")
         case events.Allocated() if event.amount:
-            return Line(f"is allocated {amount(event.amount)}", "dim", notable=False)
+            return Line(f"is allocated {amount(event.amount, budget)}", "dim", notable=False)
         case events.Borrowed():
-            return Line(f"borrows {amount(event.amount)}", "cyan", not event.worker.startswith("("))
+            notable = not event.worker.startswith("(")
+            return Line(f"borrows {amount(event.amount, budget)}", "cyan", notable)
         case events.Reclaimed():
-            return Line(f"gives back {amount(event.amount)}", "cyan", notable=False)
-        case events.Waiting(on=on) if on != "child":
+            verb = "lends" if event.to_pool else "gives back"
+            return Line(f"{verb} {amount(event.amount, budget)}", "cyan", notable=False)
+        case events.Waiting(on="model"):
+            return Line(f"waits for the model. {event.reason}", "yellow")
+        case events.Waiting(on=on) if on not in ("child", "room"):
             return Line(f"waits for {'a ' * (on in ('person', 'host'))}{on}", "dim", on == "host")
-        case events.ModelReplied(error=str(error)):
-            charged = f" Charged {dollars(event.cost.usd)}, at worst." if event.unconfirmed else ""
-            return Line(error + charged, "yellow") if event.retryable or event.unconfirmed else None
+        case events.ModelReplied() if event.unconfirmed:
+            why = event.error or "The server's token counts are missing, or can't be true."
+            return Line(f"{why} Charged {dollars(event.cost.usd)}, at worst.", "yellow")
         case events.ToolEnded():
             result = decode_envelope(event.result)
             ended = "" if result.status == "success" else f": {result.error_type or result.status}"
@@ -64,6 +73,9 @@ def _line(event: events.AnyEvent) -> Line | None:
             verdict = "passes" if passed else f"fails: {event.reason}"
             subject = event.subject or "the answer"
             return Line(f"{event.by}: {subject} {verdict}", "green" if passed else "yellow")
+        case events.Checked(passed=None):
+            subject = event.subject or "the answer"
+            return Line(f"{event.by}: no verdict on {subject}. {event.reason}", "yellow")
         case events.Alert(level="warning"):
             return Line(event.message, "yellow")
         case events.WorkerEnded(status="completed"):

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from outlay_protocol.budget import Amount
+from outlay_protocol.budget import Amount, Budget
 from outlay_protocol.text import printable
 
 STATUS_STYLES = {"completed": "green", "failed": "red", "running": "cyan"}
@@ -76,11 +76,12 @@ def duration(seconds: float) -> str:
     return "".join(f"{count}{unit}" for count, unit in parts if count)
 
 
-def amount(moved: Amount) -> str:
+def amount(moved: Amount, stated: Budget) -> str:
     """The parts of it that matter to a reader."""
     parts = [dollars(moved.usd)] if moved.nano_usd else []
-    parts += [counted(moved.steps, "step")] if moved.steps else []
+    parts += [counted(moved.steps, "step")] if moved.steps and stated.steps else []
     if not parts:
+        parts += [counted(moved.steps, "step")] if moved.steps else []
         parts += [counted(moved.tokens, "token")] if moved.tokens else []
         parts += [counted(moved.tool_calls, "tool call")] if moved.tool_calls else []
     return " and ".join(parts) or "nothing"

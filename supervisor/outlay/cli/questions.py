@@ -20,12 +20,13 @@ from outlay.cli.options import Dollars, Duration
 from outlay.cli.output import dollars, plain, print_diff, table
 from outlay.cli.people import parse_arguments
 from outlay.cli.terminal import Terminal
+from outlay.engine.shortfall import explained
 from outlay.engine.stops import EXPLANATIONS
 from outlay.permissions import SHELL
 from outlay.plan import Plan
 from outlay.plan_file import load_plan
 from outlay.run import Run
-from outlay_protocol.budget import Amount, Budget
+from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.result import Result
 
@@ -58,14 +59,16 @@ async def plan_review(
     shares: dict[str, Amount],
     fault_in: Callable[[Plan], str | None],
 ) -> Plan | str:
-    shown = table(["subtask", "after"], ["budget", "steps"], ["goal"])
+    shown = table(["subtask", "after"], ["budget"], ["goal"])
     for part in plan.subtasks:
         share = shares[part.id]
         goal = part.goal + (f"\nDone when: {part.done_when}" if part.done_when else "")
         goal += "" if part.tools is None else f"\nTools: {', '.join(part.tools) or 'none'}"
-        cells = part.id, ", ".join(part.after), dollars(share.usd), str(share.steps), goal
+        cells = part.id, ", ".join(part.after), dollars(share.usd), goal
         shown.add_row(*map(plain, cells))
     terminal.out.print(shown)
+    if plan.notes:
+        terminal.out.print(plain(f"Notes for all: {plan.notes}"))
     with tempfile.TemporaryDirectory() as folder:
         # One file throughout, so that a slip in an edit doesn't lose the rest of it.
         draft = Path(folder, "plan.yaml")
@@ -108,13 +111,14 @@ async def instruction(terminal: Terminal, run: Run) -> None:
             terminal.out.print(plain(str(error), "red"))
 
 
-async def more_budget(terminal: Terminal, result: Result, budget: Budget) -> dict[str, Any] | None:
+async def more_budget(terminal: Terminal, result: Result, limits: Limits) -> dict[str, Any] | None:
     """The new total of the limit that ended the run, or None to leave it there."""
     part = result.stop_reason
-    now = budget.seconds if part == "deadline" else getattr(budget.amount, part)
+    now = limits.total(part)
     kind = {"usd": Dollars(), "deadline": Duration()}.get(part, click.INT)
     how_many = {"usd": "many dollars", "deadline": "much time"}.get(part, f"many {part}")
-    terminal.out.print(plain(f"The run stopped because {EXPLANATIONS[part]}.", "yellow"))
+    cause = result.error or (explained(result.shortfall) if result.shortfall else "")
+    terminal.out.print(plain(f"The run stopped because {EXPLANATIONS[part]}. {cause}", "yellow"))
     while text := await terminal.ask(f"Add how {how_many.replace('_', ' ')}? (Enter for none) "):
         try:
             if (extra := kind.convert(text, None, None)) > 0:

@@ -13,14 +13,12 @@ from outlay_protocol.result import Result
 
 
 def opening(out: Console, state: RunState, *, attended: bool) -> None:
-    limit = state.budget.amount
-    out.print(
-        plain(
-            f"Run {state.id}, on {state.settings.model}. Budget: ${state.budget.usd:g},"
-            f" {counted(limit.tokens, 'token')}, {counted(limit.steps, 'step')},"
-            f" {counted(limit.tool_calls, 'tool call')}, {duration(state.budget.seconds)}."
-        )
-    )
+    budget = state.budget
+    # The counts that nobody stated last longer than the money.
+    counts = {"token": budget.tokens, "step": budget.steps, "tool call": budget.tool_calls}
+    stated = [counted(count, noun) for noun, count in counts.items() if count]
+    limits = ", ".join([f"${budget.usd:g}", *stated, duration(state.limits.seconds)])
+    out.print(plain(f"Run {state.id}, on {state.settings.model}. Budget: {limits}."))
     if not attended and (asked := Permissions(state.settings).would_ask(state.tools)):
         out.print(
             plain(
@@ -49,12 +47,21 @@ def accounts(state: RunState) -> Table:
     return made
 
 
+def shares(state: RunState) -> Table:
+    made = table(["subtask", "after"], ["weight", "share"])
+    for worker in state.plan:
+        job, share = worker.job, state.ledger[worker.id].allocated
+        cells = job.id, ", ".join(job.after), f"{job.weight:g}", dollars(share.usd)
+        made.add_row(*map(plain, cells))
+    return made
+
+
 def closing(out: Console, state: RunState, result: Result, *, resumable: bool = True) -> None:
     spent = result.spent
     unsure = f" ({dollars(spent.unconfirmed_usd)} unconfirmed)" if spent.unconfirmed_usd else ""
     checked = {True: ", verified", False: "", None: ", not verified"}[result.verified]
     out.print()
-    out.print(accounts(state))
+    out.print(shares(state) if state.settings.plan_only else accounts(state))
     out.print()
     out.print(
         status(result.status, result.stop_reason)
@@ -65,6 +72,10 @@ def closing(out: Console, state: RunState, result: Result, *, resumable: bool = 
             "default",
         )
     )
+    # An answer ends with the error that stopped it, unless that came later.
+    unsaid = [result.error] if result.error and result.error not in result.answer else []
+    for warning in [*result.warnings, *unsaid]:
+        out.print(plain(warning, "yellow"), soft_wrap=True)
     for line in _next_steps(state, result, resumable):
         out.print(plain(line), soft_wrap=True)
 

@@ -11,10 +11,10 @@ from outlay import events
 from outlay.cli import summary
 from outlay.cli.narration import narrate
 from outlay.cli.output import dollars, plain, status, table
-from outlay.model.request import text_of
 from outlay.state import RunState
 from outlay.store.journal import RunRecord
 from outlay.worker_state import substance
+from outlay_protocol.budget import Budget
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.text import one_line
 
@@ -31,13 +31,15 @@ def show(out: Console, record: RunRecord, history: list[events.AnyEvent], *, ful
         for job in (state.workers[name].job for name in state.subtasks):
             plan.add_row(*map(plain, (job.id, ", ".join(job.after), f"{job.weight:g}", job.goal)))
         out.print(plan)
+        if state.plan_notes:
+            out.print(plain(f"Notes for all: {state.plan_notes}"))
 
     by_worker = defaultdict(list)
     for event in history:
         by_worker[event.worker if isinstance(event, events.WorkerEvent) else None].append(event)
     for worker, own in by_worker.items():
         out.print(Rule(plain(worker or "The run"), align="left"))
-        _tell(out, own, full)
+        _tell(out, own, state.budget, full)
 
     out.print(Rule("Money", align="left"))
     out.print(summary.accounts(state))
@@ -46,7 +48,7 @@ def show(out: Console, record: RunRecord, history: list[events.AnyEvent], *, ful
         out.print(plain(state.ended.result.answer))
 
 
-def _tell(out: Console, history: list[events.AnyEvent], full: bool) -> None:
+def _tell(out: Console, history: list[events.AnyEvent], budget: Budget, full: bool) -> None:
     def quote(text: str, style: str = "") -> None:
         shown = plain(text if full else one_line(text, _BRIEFLY), style)
         out.print(Padding(shown, (0, 0, 0, 11), expand=False))
@@ -59,19 +61,22 @@ def _tell(out: Console, history: list[events.AnyEvent], full: bool) -> None:
                 turn = f"{event.elapsed:6.1f}s  turn {event.turn}{purpose}"
             case events.ModelReplied():
                 out.print(plain(turn, "bold") + plain(f"  {_bill(event)}"))
-                if said := event.error or text_of(event.content):
-                    quote(said, "yellow" if event.error else "")
+                if event.error:
+                    quote(event.error, "yellow")
                 for block in event.content:
-                    if block["type"] == "tool_use":
-                        quote(
-                            f"> {block['name']} {msgspec.json.encode(block['input']).decode()}",
-                            "cyan",
-                        )
+                    match block["type"]:
+                        case "text" if block["text"].strip():
+                            quote(block["text"].strip())
+                        case "thinking" if block.get("thinking") and (full or not event.kept):
+                            quote(str(block["thinking"]), "dim italic")
+                        case "tool_use":
+                            arguments = msgspec.json.encode(block["input"]).decode()
+                            quote(f"> {block['name']} {arguments}", "cyan")
             case events.ToolEnded():
                 quote(f"< {substance(decode_envelope(event.result))}", "dim")
             case events.Briefed() | events.Noted():
                 quote(event.text, "italic")
-            case _ if line := narrate(event):
+            case _ if line := narrate(event, budget):
                 out.print(plain(line.text, line.style))
 
 
@@ -85,4 +90,5 @@ def _bill(event: events.ModelReplied) -> str:
     }
     tokens = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     unsure = " at worst" if event.unconfirmed else ""
-    return f"{dollars(event.cost.usd)}{unsure}" + (f"  ({tokens})" if tokens else "")
+    parts = f"{dollars(event.cost.usd)}{unsure}", tokens and f"({tokens})", event.request_id
+    return "  ".join(filter(None, parts))

@@ -19,7 +19,7 @@ def render(state: RunState, elapsed: float, hint: str = "") -> Table:
     for justify in ("left", "left", "right", "right"):
         grid.add_column(justify=justify, no_wrap=True)
     grid.add_column(no_wrap=True, ratio=1)  # In a narrow terminal, only this one is cut.
-    clock = f"{duration(int(elapsed))} of {duration(state.budget.seconds)}"
+    clock = f"{duration(int(elapsed))} of {duration(state.limits.seconds)}"
     grid.add_row(Text("run", "bold"), *_figures(state.ledger.run), Text(clock))
     for branch, worker in _walk(state, None, ""):
         name = one_line(worker.id.rpartition("/")[2], 24)

@@ -236,6 +236,8 @@ class Tab:
                 self._tenant, self._hold, least, most, self._waiting
             )
             grant = shared if shared.nano_usd is None else await locally(least, shared.nano_usd)
+            if grant.unspent is None:
+                grant = grant._replace(unspent=shared.unspent)
         finally:
             if grant.nano_usd is None:
                 self.settle(0)

@@ -18,6 +18,7 @@ from outlay.engine.own_tools import delegate
 from outlay.engine.seat import Seat, WorkerLost
 from outlay.engine.stops import Stop
 from outlay.engine.watchdog import Watchdog
+from outlay.money.quote import Need
 from outlay.repeats import Repeats
 from outlay.stuck import StuckDetector
 from outlay.worker_state import OpenCall, substance
@@ -28,6 +29,7 @@ from outlay_workers.contract import ToolContext
 from outlay_workers.toolbox import Toolbox
 
 MOST_RESTARTS = 5
+_ONE_CALL = Amount(tool_calls=1)
 
 
 class Actor:
@@ -66,7 +68,7 @@ class Actor:
             await self._seat.leave()
             await until_decided(self._session, self._worker, ruling.needs_person)
         elif ruling.needs_budget and not self.delegations:
-            await self._seat.wait_for_budget(Amount(tool_calls=1))
+            await self._seat.wait_for_budget(Need(_ONE_CALL, _ONE_CALL))
         if self._worker.kills > MOST_RESTARTS:
             raise Stop("stuck", f"Its process had to be replaced more than {MOST_RESTARTS} times.")
 
@@ -127,8 +129,10 @@ class Actor:
         return ruling
 
     async def _run(self, ruling: Ruling) -> bool:
+        treasury = self._session.treasury
         if ruling.delay:
-            await anyio.sleep(ruling.delay)
+            with treasury.promise(Amount(tool_calls=sum(c.counted for c in ruling.cleared))):
+                await anyio.sleep(ruling.delay)
         await anyio.lowlevel.checkpoint_if_cancelled()
         for each in ruling.cleared:
             call, intent = each.call, each.intent
@@ -139,6 +143,7 @@ class Actor:
             )
             polls, changes = bool(each.tool.max_polls), each.effect != "read"
             self.repeats.started(intent.fingerprint, polls=polls, changes=changes)
+        treasury.settle_up(self._worker.id)
         batch = [each for each in ruling.cleared if each.tool.name != delegate.name]
         try:
             if batch:

@@ -7,6 +7,8 @@ import anyio
 from outlay.engine.asking import request_approval
 from outlay.engine.assignment import Assignment
 from outlay.engine.interruptions import cut_short, summary_of
+from outlay.money import policy
+from outlay.money.quote import Need
 from outlay.repeats import Repeats
 from outlay.worker_state import OpenCall
 from outlay_protocol.budget import Amount
@@ -91,7 +93,7 @@ class Admission:
             return failure(summary_of(call), "rate_limit", message, "Carry on without it.")
 
         wanted = Amount(tool_calls=sum(each.counted for each in [*ruling.cleared, cleared]))
-        if assignment.top_up(wanted):
+        if not policy.may_go(Need(wanted, wanted), assignment.purse()):
             if assignment.submit_tool:
                 hint = f"Call {assignment.submit_tool} now."
                 return failure(summary_of(call), "budget", "No tool calls are left.", hint)

@@ -1,11 +1,13 @@
 """The terms on which one worker works: its model, tools, deadline, and claim on the budget."""
 
+from outlay import events
 from outlay.engine import own_tools, prompts
 from outlay.engine.session import Session
 from outlay.model.request import Preamble
 from outlay.money import policy
+from outlay.money.prices import Tariff
 from outlay.worker_state import SUBMIT_TOOLS, WorkerState
-from outlay_protocol.budget import NOTHING, Amount, Part
+from outlay_protocol.budget import NOTHING, Amount
 from outlay_workers.tools import AnyTool
 
 
@@ -29,29 +31,41 @@ class Assignment:
         self.tools = {spec.name: spec for spec in [*given, *(tool.spec for tool in own)]}
 
         model = (works and settings.worker_model) or settings.model
-        self.tariff = session.tariff(model)
+        system = prompts.system(job.role, session.state)
+        self.preamble = Preamble(model, system, list(self.tools.values()))
         self.context_window = settings.context_window or self.tariff.context_window
-        self.preamble = Preamble(
-            model, settings.effort, prompts.SYSTEM[job.role], list(self.tools.values())
-        )
 
         # The reserve is for those who write or judge the run's answer.
         self.closes = job.role in ("closer", "verifier") and not job.parent
-        alone = works and not job.parent and (job.role == "repair" or len(session.state.plan) == 1)
-        self.wraps_up_on_reserve = alone
-        self._set_times(alone)
+        self._alone = (
+            works and not job.parent and (job.role == "repair" or len(session.state.plan) == 1)
+        )
+        self._left_at_start = session.state.ledger.run.unspent + self.account.spent
+        self._set_times()
+
+    @property
+    def tariff(self) -> Tariff:
+        return self.session.tariff(self.preamble.model)
+
+    def reserve(self, purpose: events.Purpose) -> Amount:
+        """What it must leave for those who come after."""
+        reserve = self.session.treasury.reserve
+        if self.worker.job.role == "planner":
+            return policy.kept_from_planner(self._left_at_start)
+        if self.closes or (purpose == "wrap_up" and self._alone):
+            return NOTHING
+        if purpose == "wrap_up":  # The closing call is the shorter for it.
+            return Amount(reserve.nano_usd // 2, reserve.tokens // 2, reserve.steps)
+        return reserve
+
+    def purse(self, purpose: events.Purpose = "work") -> policy.Purse:
+        return self.session.treasury.purse(self.worker.id, self.reserve(purpose))
 
     def available(self) -> Amount:
-        """What it has, and could borrow."""
-        planner = self.worker.job.role == "planner"
-        pool = NOTHING if planner else self.session.treasury.pool(with_reserve=self.closes)
-        return self.account.free + pool
-
-    def top_up(self, need: Amount, *, last_words: bool = False) -> Part | None:
+        """What it has, and could borrow. A planner should do with its share."""
         if self.worker.job.role == "planner":
-            return self.account.free.lacks(need)
-        with_reserve = self.closes or (last_words and self.wraps_up_on_reserve)
-        return self.session.treasury.top_up(self.worker.id, need, with_reserve=with_reserve)
+            return self.account.allocated.beyond(self.account.spent)
+        return self.purse().spendable
 
     def seconds_left(self) -> float:
         return self.deadline - self.session.clock.now()
@@ -67,7 +81,7 @@ class Assignment:
             return [own_tools.submit_verdict]
         return [own_tools.delegate] if role != "closer" and session.may_delegate else []
 
-    def _set_times(self, alone: bool) -> None:
+    def _set_times(self) -> None:
         """Each level stops a little before the one above it, which needs its last words."""
         end, reserve, now = (
             self.session.deadline,
@@ -75,7 +89,7 @@ class Assignment:
             self.session.clock.now(),
         )
         self.deadline = end if self.closes else end - reserve * (1 + self.depth / 4)
-        self.wrap_up_by = end if alone else self.deadline + reserve / (4 if self.depth else 2)
+        self.wrap_up_by = end if self._alone else self.deadline + reserve / (4 if self.depth else 2)
         self.submit_by = now + 0.75 * (self.deadline - now)
         if self.worker.job.role == "planner":
             # Cutting a call short costs its worst case, so it is asked well before it is stopped.

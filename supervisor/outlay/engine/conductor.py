@@ -3,7 +3,6 @@
 Each step first looks at what the run's events say has been done, so a resume is the same walk.
 """
 
-import hashlib
 import logging
 from typing import TypeVar
 
@@ -12,14 +11,17 @@ import msgspec
 
 from outlay import events
 from outlay.concurrency import task_group
-from outlay.engine import planning, prompts, verification
+from outlay.engine import planning, prompts, reopening, verification
 from outlay.engine.ending import end_worker
 from outlay.engine.outcome import Ending, finish, first_shortfall
 from outlay.engine.overseer import Review, consult, oversee
+from outlay.engine.reserve import keep_reserve
 from outlay.engine.session import Session
 from outlay.engine.stops import LIMITS, Blocked, Fatal, Stop
+from outlay.engine.workspace_listing import listing
 from outlay.errors import JournalError
 from outlay.plan import Plan, Subtask
+from outlay.state import RunState
 from outlay.transports.fair_share import FairShare
 from outlay.worker_state import WorkerState
 from outlay_protocol.result import Result
@@ -56,6 +58,8 @@ async def conduct(session: Session, queue: FairShare) -> Result:
     except* Exception as errors:
         _log.exception("Run %s failed", session.state.id)
         ending.stop = Stop("error", f"Outlay failed: {_first(errors)!r}")
+    if ending.stop and ending.stop.reason in LIMITS and session.stands_still:
+        ending.unchanged = session.stopped_before
     parked = session.parked and ending.stop is session.halted
     return await finish(session.recorder, ending, session.output, parked=parked)
 
@@ -65,26 +69,32 @@ async def _perform(session: Session, ending: Ending) -> None:
     if not state.plans:
         await planning.make_plan(session)
     if session.settings.plan_only:
-        ending.answer = _as_plan_file(state.plan)
+        planning.hand_out_shares(session)
+        ending.answer = _as_plan_file(state)
     else:
         await _work(session)
         while _worth_replanning(session) and await planning.replan(session):
             await _work(session)
         ending.stop = first_shortfall(state.plan)
-        await _close(session, ending)
+        if not (ending.stop and session.stands_still):
+            await _close(session, ending)
         if not ending.stop:
             await _verify_and_repair(session, ending)
     ending.reached = True
 
 
 async def _work(session: Session) -> None:
-    plan = session.state.plan
-    unfinished = [worker for worker in plan if not worker.outcome]
-    weights = {worker.id: worker.job.weight for worker in unfinished}
-    session.treasury.allocate(planning.shares(session, weights, len(plan)))
-    async with task_group() as subtasks:
-        for worker in unfinished:
-            subtasks.start_soon(_run_subtask, session, worker)
+    """Run the unfinished subtasks. What they leave then goes to those that ran short."""
+    run, spent = session.state.ledger.run, None
+    while True:
+        async with task_group() as subtasks:
+            for worker in planning.hand_out_shares(session):
+                subtasks.start_soon(_run_subtask, session, worker)
+        again = reopening.with_what_is_left(session.state, session.treasury.pool)
+        if not again or run.spent == spent:
+            return
+        spent = run.spent
+        session.emit(events.Reopened([worker.id for worker in again]))
 
 
 async def _run_subtask(session: Session, worker: WorkerState) -> None:
@@ -99,16 +109,16 @@ async def _run_subtask(session: Session, worker: WorkerState) -> None:
                 why = f"It was not started, because {outcome.worker} did not finish."
                 end_worker(session.recorder, worker, Blocked(outcome.stop_reason, why))
                 return session.treasury.review()
-        _brief(session, worker, inputs)
+        await _brief(session, worker, inputs)
     await oversee(session, worker, _review_for(session, worker))
-    return None
+    return keep_reserve(session)
 
 
-def _brief(session: Session, worker: WorkerState, inputs: list[WorkerState]) -> None:
-    given = hashlib.blake2b(prompts.results(inputs).encode(), digest_size=8).hexdigest()
+async def _brief(session: Session, worker: WorkerState, inputs: list[WorkerState]) -> None:
+    given = prompts.fingerprint(inputs)
     if worker.brief is None:
-        schema = session.settings.output_schema if len(session.state.plan) == 1 else None
-        brief = prompts.worker_brief(worker.job, session.state.task, inputs, schema)
+        files = await listing(session, worker.job.tools)
+        brief = prompts.worker_brief(worker.job, session.state, files)
         session.emit(events.Briefed(worker.id, brief, given))
     elif given != worker.inputs:
         session.emit(events.Briefed(worker.id, prompts.changed_inputs(inputs), given))
@@ -139,7 +149,7 @@ async def _close(session: Session, ending: Ending) -> None:
     outcome = await consult(
         session,
         events.Job(id=_name(session, "closer"), role="closer", goal="Write the answer"),
-        prompts.closer_brief(state.task, state.plan, session.settings.output_schema),
+        prompts.closer_brief(state),
         state.ledger.run.free,
         None if ending.stop else verification.review_of_output(session),
     )
@@ -150,7 +160,7 @@ async def _close(session: Session, ending: Ending) -> None:
 
 
 async def _verify_and_repair(session: Session, ending: Ending) -> None:
-    state, schema = session.state, session.settings.output_schema
+    state = session.state
     ending.answer = ending.answer or prompts.results(state.plan)
     for attempt in range(1, MOST_REPAIRS + 2):
         job = events.Job(id=_name(session, "repair", attempt), role="repair", goal=state.task)
@@ -164,9 +174,9 @@ async def _verify_and_repair(session: Session, ending: Ending) -> None:
         ending.verified = False
         if attempt > MOST_REPAIRS:
             break
-        brief = prompts.repair_brief(state.task, ending.answer, reason, schema)
+        brief = prompts.repair_brief(state, ending.answer, reason, await listing(session))
         review = verification.review_of_output(session)
-        repaired = await consult(session, job, brief, session.treasury.pool(), review)
+        repaired = await consult(session, job, brief, session.treasury.pool, review)
         if repaired.stop_reason in (*LIMITS, "error"):  # A resume can carry the repair on.
             ending.answer += (
                 f"\n\nThat was rejected, and its repair is unfinished:\n{repaired.answer}"
@@ -184,9 +194,9 @@ def _name(session: Session, role: str, attempt: int = 1) -> str:
     return f"({role}{f' {attempt}' if attempt > 1 else ''}{round_})"
 
 
-def _as_plan_file(plan: list[WorkerState]) -> str:
-    subtasks = [msgspec.convert(worker.job, Subtask, from_attributes=True) for worker in plan]
-    return msgspec.json.format(msgspec.json.encode(Plan(subtasks))).decode()
+def _as_plan_file(state: RunState) -> str:
+    subtasks = [msgspec.convert(w.job, Subtask, from_attributes=True) for w in state.plan]
+    return msgspec.json.format(msgspec.json.encode(Plan(subtasks, state.plan_notes))).decode()
 
 
 def _first(errors: BaseExceptionGroup[E]) -> E:

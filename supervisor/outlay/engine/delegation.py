@@ -12,6 +12,7 @@ from outlay.engine.assignment import Assignment
 from outlay.engine.ending import withdraw_requests
 from outlay.engine.interruptions import summary_of
 from outlay.engine.stops import EXPLANATIONS
+from outlay.engine.workspace_listing import listing
 from outlay.money import policy
 from outlay.worker_state import OpenCall, WorkerState
 from outlay_protocol.envelope import Envelope, failure
@@ -30,6 +31,7 @@ async def run_children(
 ) -> None:
     """Answer each of the worker's `delegate` calls, hiring a child where there is none yet."""
     session, parent, calls = assignment.session, assignment.worker, actor.delegations
+    files = await listing(session, parent.job.tools)
     hired = {child.job.call_id: child for child in session.state.children(parent.id)}
     # The parent keeps a share too, to make use of what they find.
     share = policy.split(assignment.account.free, {"each": 1, "rest": len(calls)})["each"]
@@ -47,7 +49,7 @@ async def run_children(
                 refusal = failure(summary_of(call), "refused", obstacle, "Do it yourself.")
                 actor.answer(call, refusal)
                 continue
-            child = child or _hire(assignment, call)
+            child = child or _hire(assignment, call, files)
             if not child.outcome:
                 session.treasury.allocate({child.id: share})
             children.start_soon(see_through, call, child)
@@ -66,7 +68,7 @@ def _obstacle(assignment: Assignment) -> str | None:
     return None
 
 
-def _hire(assignment: Assignment, call: OpenCall) -> WorkerState:
+def _hire(assignment: Assignment, call: OpenCall, files: str | None) -> WorkerState:
     session, parent = assignment.session, assignment.worker
     number = 1 + sum(bool(child.job.call_id) for child in session.state.children(parent.id))
     job = events.Job(
@@ -78,7 +80,7 @@ def _hire(assignment: Assignment, call: OpenCall) -> WorkerState:
         call_id=parent.key_of(call),
     )
     session.emit(events.Hired(job))
-    session.emit(events.Briefed(job.id, prompts.worker_brief(job, job.goal, [])))
+    session.emit(events.Briefed(job.id, prompts.child_brief(job, session.state, files)))
     return session.state.workers[job.id]
 
 

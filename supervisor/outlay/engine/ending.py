@@ -5,7 +5,7 @@ from outlay.approvals import Decision
 from outlay.engine.digest import digest
 from outlay.engine.interruptions import cut_short
 from outlay.engine.recorder import Recorder
-from outlay.engine.stops import EXPLANATIONS, Blocked, Stop
+from outlay.engine.stops import EXPLANATIONS, LIMITS, Blocked, Stop
 from outlay.state import RunState
 from outlay.worker_state import WorkerState
 from outlay_protocol.result import Status
@@ -38,7 +38,8 @@ def outcome_of(state: RunState, worker: WorkerState, stop: Stop | None) -> event
     elif stop.reason == "unverified" or (stop.reason in ("error", "refusal") and not found):
         status = "failed"
     answer = found or f"Nothing was found. It stopped because {EXPLANATIONS[stop.reason]}."
-    return events.WorkerEnded(worker.id, status, stop.reason, answer, stop.detail)
+    error = stop.detail or (worker.outage if stop.reason in LIMITS else None)
+    return events.WorkerEnded(worker.id, status, stop.reason, answer, error, stop.needed)
 
 
 def tie_up(recorder: Recorder, worker: WorkerState) -> None:
@@ -60,9 +61,12 @@ def withdraw_requests(recorder: Recorder, worker: WorkerState, reason: str) -> N
             recorder.emit(events.ApprovalDecided(worker.id, approval, Decision(False, reason)))
 
 
-def reclaim(recorder: Recorder, worker: WorkerState, *, to_pool: bool = False) -> None:
-    if free := recorder.state.ledger[worker.id].free:
-        recorder.emit(events.Reclaimed(worker.id, free, to_pool))
+def reclaim(recorder: Recorder, worker: WorkerState) -> None:
+    account = recorder.state.ledger[worker.id]
+    if account.overdraft:
+        recorder.emit(events.Borrowed(worker.id, account.overdraft))
+    if account.free:
+        recorder.emit(events.Reclaimed(worker.id, account.free))
 
 
 def close_books(recorder: Recorder) -> None:

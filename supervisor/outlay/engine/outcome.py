@@ -1,7 +1,7 @@
 """Turns the state of a run that has stopped into its result."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 import msgspec
@@ -9,6 +9,7 @@ import msgspec
 from outlay import events
 from outlay.engine.ending import close_books, outcome_of
 from outlay.engine.recorder import Recorder
+from outlay.engine.shortfall import explained, shortfall_of
 from outlay.engine.stops import EXPLANATIONS, LIMITS, Stop
 from outlay.engine.typed import typed_output
 from outlay.errors import JournalError
@@ -16,10 +17,8 @@ from outlay.money.ledger import Account
 from outlay.state import RunState
 from outlay.worker_state import WorkerState
 from outlay_protocol.budget import NANO
-from outlay_protocol.result import Quantity, Result, Spent, Status, SubtaskResult
+from outlay_protocol.result import Quantity, Result, Shortfall, Spent, Status, SubtaskResult
 from outlay_protocol.text import one_line
-
-_RAISE = {"usd": "--usd", "tokens": "--tokens", "steps": "--steps", "tool_calls": "--tool-calls"}
 
 
 @dataclass
@@ -31,6 +30,8 @@ class Ending:
     stop: Stop | None = None
     reached: bool = False
     """The run came to its end by itself."""
+    unchanged: Result | None = None
+    """The earlier result, if this is a resume that could get no further."""
 
 
 def first_shortfall(plan: list[WorkerState]) -> Stop | None:
@@ -48,9 +49,8 @@ async def finish(
     close_books(recorder)
     if stop and stop.reason in LIMITS:
         message = f"Run {state.id} stopped because {EXPLANATIONS[stop.reason]}."
-        recorder.emit(
-            events.Alert("tenant" if stop.reason == "tenant" else "run", "exhausted", message)
-        )
+        scope: Literal["run", "tenant"] = "tenant" if stop.reason == "tenant" else "run"
+        recorder.emit(events.Alert(scope, "exhausted", f"{message} {_cause(state, stop)}"))
     with anyio.CancelScope(shield=True):
         try:
             await recorder.commit()
@@ -95,6 +95,13 @@ def _result(state: RunState, ending: Ending, seconds: float) -> Result:
     answer = ending.answer or _assembled(current)
     if stop:
         answer = f"{answer}\n\n{_what_is_left(state, stop, unfinished)}".strip()
+    error, shortfall = (stop and stop.detail) or None, shortfall_of(state, stop)
+    if stop and ending.unchanged:
+        answer = ending.unchanged.answer
+        error = (
+            f"This resume could get no further, because {EXPLANATIONS[stop.reason]}, and it spent"
+            f" nothing. {_cause(state, stop)}"
+        )
     return Result(
         run_id=state.id,
         trace_id=state.started.trace_id,
@@ -104,10 +111,12 @@ def _result(state: RunState, ending: Ending, seconds: float) -> Result:
         verified=False if stop and stop.reason == "unverified" else ending.verified,
         spent=_spent(state.ledger.run, seconds),
         subtasks=[_subtask(state, ended) for ended in parts.values()],
-        error=(stop and stop.detail) or None,
+        error=error,
         changed_files=[change.path for change in state.files.changes],
         unfinished=unfinished,
-        resume_command=_resume_command(state, stop),
+        resume_command=_resume_command(state, stop, shortfall),
+        shortfall=shortfall,
+        warnings=_warnings(state),
     )
 
 
@@ -130,22 +139,36 @@ def _assembled(parts: list[events.WorkerEnded]) -> str:
 
 
 def _what_is_left(state: RunState, stop: Stop, unfinished: list[str]) -> str:
-    lines = [f"[Stopped because {EXPLANATIONS[stop.reason]}.] {stop.detail or ''}".strip()]
+    lines = [f"[Stopped because {EXPLANATIONS[stop.reason]}.] {_cause(state, stop)}".strip()]
     if len(state.plan) > 1:
         goals = ((name, state.workers[name].job.goal) for name in unfinished)
         lines += [f"Left to do: {name}: {one_line(goal, 200)}" for name, goal in goals]
     return "\n".join(lines)
 
 
-def _resume_command(state: RunState, stop: Stop | None) -> str | None:
+def _cause(state: RunState, stop: Stop) -> str:
+    shortfall = None if stop.detail else shortfall_of(state, stop)
+    return explained(shortfall) if shortfall else stop.detail or ""
+
+
+def _warnings(state: RunState) -> list[str]:
+    dropped = f"The planner gave no plan, so one worker took the whole task. {state.plan_dropped}"
+    return [dropped] * bool(state.plan_dropped) + [
+        f"The verifier gave no verdict on {subject or 'the answer'}. {verdict.reason}"
+        for subject, verdict in state.verdicts.items()
+        if verdict.passed is None
+    ]
+
+
+def _resume_command(state: RunState, stop: Stop | None, shortfall: Shortfall | None) -> str | None:
     if not stop or stop.reason == "refusal":
         return None
-    command, limit = f"outlay resume {state.id}", state.budget.amount
-    if stop.reason == "deadline":
-        return f"{command} --deadline {2 * state.budget.seconds:.0f}s"
-    if stop.reason in _RAISE:
-        return f"{command} {_RAISE[stop.reason]} {2 * getattr(limit, stop.reason):.15g}"
-    return command
+    command = f"outlay resume {state.id}"
+    if not shortfall or shortfall.limit == "tenant":
+        return command
+    total = round(state.limits.total(shortfall.limit) + shortfall.more, 9)
+    unit = "s" * (shortfall.limit == "deadline")
+    return f"{command} --{shortfall.limit.replace('_', '-')} {total:.15g}{unit}"
 
 
 def _spent(account: Account, seconds: float) -> Spent:

@@ -5,14 +5,19 @@ from collections.abc import Awaitable, Callable
 import anyio
 
 from outlay import events
+from outlay.concurrency import task_group
 from outlay.engine.acting import Actor
 from outlay.engine.assignment import Assignment
+from outlay.engine.calling import Caller
 from outlay.engine.delegation import run_children
 from outlay.engine.ending import end_worker, tie_up
+from outlay.engine.payment import Payer
 from outlay.engine.seat import Seat
 from outlay.engine.session import Session
+from outlay.engine.shrinking import Shrinker
 from outlay.engine.stops import LIMITS, Stop
 from outlay.engine.thinking import Thinker
+from outlay.engine.warming import keep_warm
 from outlay.worker_state import WorkerState
 from outlay_protocol.budget import Amount
 
@@ -54,23 +59,35 @@ async def consult(
 class _Overseer:
     def __init__(self, session: Session, worker: WorkerState, review: Review | None) -> None:
         self._session, self._worker, self._review = session, worker, review
-        self._assignment = Assignment(session, worker)
-        self._seat = Seat(self._assignment)
-        self._thinker = Thinker(self._assignment, self._seat)
-        self._actor = Actor(self._assignment, self._seat)
+        self._assignment = assignment = Assignment(session, worker)
+        self._seat, self._payer = Seat(assignment), Payer(assignment)
+        caller = Caller(assignment, self._seat, self._payer)
+        self._shrinker = Shrinker(assignment, caller, self._payer)
+        self._thinker = Thinker(assignment, caller, self._payer, self._shrinker)
+        self._actor = Actor(assignment, self._seat)
 
     async def run(self) -> Stop | None:
-        stop = Stop("deadline")
+        async with task_group() as warming:
+            warming.start_soon(keep_warm, self._assignment, self._payer)
+            stop = await self._work_until_stopped()
+            # A renewal that was cut short would be charged its worst case.
+            with self._session.clock.move_on_at(self._assignment.wrap_up_by):
+                await self._payer.ended.until(lambda: not self._payer.busy)
+            warming.cancel_scope.cancel()
+        if stop:
+            await self._wrap_up(stop)
+        return stop
+
+    async def _work_until_stopped(self) -> Stop | None:
         try:
             with self._session.clock.move_on_at(self._assignment.deadline):
                 await self._work()
                 return None
-        except Stop as raised:
-            stop = raised
+        except Stop as stop:
+            return stop
         finally:
             await self._seat.leave()
-        await self._wrap_up(stop)
-        return stop
+        return Stop("deadline")
 
     async def _work(self) -> None:
         worker, actor = self._worker, self._actor
@@ -108,9 +125,8 @@ class _Overseer:
     async def _wrap_up(self, stop: Stop) -> None:
         worker = self._worker
         tie_up(self._session.recorder, worker)
-        self._session.treasury.restore_reserve(worker.id)
         has_more_to_say = worker.exchanges and not (worker.last_words or worker.claim)
-        works = worker.job.role in ("worker", "repair")
+        works = worker.job.role in ("worker", "repair") and not self._session.stands_still
         if works and has_more_to_say and stop.reason in (*LIMITS, "stuck"):
             with self._session.clock.move_on_at(self._assignment.wrap_up_by):
-                await self._thinker.wrap_up(stop)
+                await self._shrinker.wrap_up(stop)

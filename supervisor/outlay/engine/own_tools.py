@@ -1,7 +1,7 @@
 """The three tools that are Outlay's own. They are validated like any other."""
 
 from collections.abc import Collection
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -10,11 +10,19 @@ from outlay_workers.contract import InvalidArguments
 from outlay_workers.tools import AnyTool, tool
 
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
+_Notes = Annotated[
+    str, msgspec.Meta(description="Decisions that all must share: names, wording, formats.")
+]
+
+
+def submitted(tool: AnyTool, claim: str) -> dict[str, Any]:
+    """The arguments of an accepted call, as the tool read them."""
+    return tool.parameters.parse(msgspec.json.decode(claim))
 
 
 def plan_submission(tools: Collection[str], finished: Collection[str]) -> AnyTool:
     @tool(effect="read", host=True)
-    async def submit_plan(subtasks: list[Subtask]) -> str:
+    async def submit_plan(subtasks: list[Subtask], notes: _Notes = "") -> str:
         """Submit the plan."""
         if fault := Plan(subtasks).fault(tools, finished):
             raise InvalidArguments(subtasks=fault)

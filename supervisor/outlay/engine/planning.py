@@ -3,21 +3,22 @@
 import msgspec
 
 from outlay import events
-from outlay.engine import prompts
+from outlay.engine import own_tools, prompts
 from outlay.engine.overseer import consult
+from outlay.engine.reserve import keep_reserve, reserve_for
 from outlay.engine.session import Session
-from outlay.engine.stops import Fatal, Stop
+from outlay.engine.stops import Fatal, Stop, why_it_stopped
+from outlay.engine.workspace_listing import listing
 from outlay.money import policy
 from outlay.plan import Plan, Subtask
 from outlay.worker_state import WorkerState
-from outlay_protocol.budget import Amount
 
 WHOLE_TASK = "main"
 
 
 async def make_plan(session: Session) -> None:
-    given = session.settings.plan
-    plan = await _Planner(session).plan() if given is True else None
+    given, planner = session.settings.plan, _Planner(session)
+    plan = await planner.plan() if given is True else None
     if not plan:
         plan = given if isinstance(given, Plan) else Plan([Subtask(WHOLE_TASK, session.state.task)])
         if session.settings.review_plan:
@@ -26,28 +27,31 @@ async def make_plan(session: Session) -> None:
                     "cancelled", "The plan was sent back, and there is no planner to revise it."
                 )
             plan = verdict
-    session.emit(events.Planned(_jobs(plan)))
+    session.emit(events.Planned(_jobs(plan), notes=plan.notes, dropped=planner.failure))
 
 
 async def replan(session: Session) -> bool:
     """Plan again for the subtasks that failed. Returns whether there is a new plan."""
     failed = [w.id for w in session.state.plan if w.outcome and w.outcome.status == "failed"]
     if plan := await _Planner(session).plan():
-        session.emit(events.Planned(_jobs(plan.renamed(session.state.workers)), replaces=failed))
+        session.emit(events.Planned(_jobs(plan.renamed(session.state.workers)), failed, plan.notes))
     return bool(plan)
 
 
-def shares(session: Session, weights: dict[str, float], parts: int) -> dict[str, Amount]:
-    """Set the reserve for a plan of so many parts, and split the rest."""
-    closing_steps = 1 + (parts > 1 and session.settings.verify)
-    session.treasury.reserve = policy.reserve(session.state.ledger.run.free, closing_steps)
-    return policy.split(session.treasury.pool(), weights)
+def hand_out_shares(session: Session) -> list[WorkerState]:
+    """Set the reserve, and split the rest among the unfinished subtasks, which it returns."""
+    unfinished = [worker for worker in session.state.plan if not worker.outcome]
+    keep_reserve(session)
+    weights = {worker.id: worker.job.weight for worker in unfinished}
+    session.treasury.allocate(policy.split(session.treasury.pool, weights))
+    return unfinished
 
 
 class _Planner:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._accepted: Plan | None = None
+        self.failure: str | None = None
 
     async def plan(self) -> Plan | None:
         session, state = self._session, self._session.state
@@ -55,13 +59,14 @@ class _Planner:
         outcome = await consult(
             session,
             events.Job(id=name, role="planner", goal="Plan the task"),
-            prompts.planner_brief(state.task, session.tools, state.plan),
-            policy.planner_share(state.ledger.run.free),
+            prompts.planner_brief(state, session.tools, await listing(session)),
+            state.ledger.run.free.scaled(policy.PLANNER_SHARE),
             self._review,
         )
         if outcome.stop_reason == "error" and not state.ledger.run.spent.steps:
             raise Fatal(outcome.error)  # Nothing got through, and no worker would do better.
         if outcome.status != "completed":
+            self.failure = why_it_stopped(outcome)
             return None
         return self._accepted or _read(outcome.answer)
 
@@ -79,9 +84,8 @@ class _Planner:
 async def _show(session: Session, plan: Plan) -> Plan | str:
     reviewer = session.services.plan_reviewer
     assert reviewer
-    run = session.state.ledger.run
-    left = run.limit - run.spent
-    pool = left - policy.reserve(left, 1 + (len(plan.subtasks) > 1))
+    reserve = reserve_for(session, [None] * len(plan.subtasks))
+    pool = session.state.ledger.run.unspent.beyond(reserve)
     with session.clock.stopped("plan review"):
         verdict = await reviewer(plan, policy.split(pool, {s.id: s.weight for s in plan.subtasks}))
     if not isinstance(verdict, Plan | str):
@@ -94,7 +98,7 @@ async def _show(session: Session, plan: Plan) -> Plan | str:
 
 
 def _read(arguments: str) -> Plan:
-    return msgspec.json.decode(arguments, type=Plan)
+    return Plan(**own_tools.submitted(own_tools.plan_submission((), ()), arguments))
 
 
 def _jobs(plan: Plan) -> list[events.Job]:

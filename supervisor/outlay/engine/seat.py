@@ -4,9 +4,9 @@ import anyio
 
 from outlay import events
 from outlay.engine.assignment import Assignment
-from outlay.engine.stops import Fatal, Stop
+from outlay.engine.stops import Fatal
+from outlay.money.quote import Need
 from outlay.transports.link import Link, WorkerUnavailable
-from outlay_protocol.budget import Amount
 from outlay_protocol.errors import Disconnected, ProtocolError
 from outlay_protocol.messages import Assign, Begin, Dismiss, FromWorker, Think, ToWorker
 
@@ -29,13 +29,21 @@ class Seat:
         self.lapsed = False
         """The last worker to be killed had lost its host."""
 
-    async def take(self) -> None:
-        """Return with a worker that is waiting to be told what to do."""
+    @property
+    def taken(self) -> bool:
+        return bool(self._link) or not self._assignment.tools
+
+    async def give_way(self) -> None:
+        """Between turns, drop a process that is lost, or that another run has more right to."""
         if self._link and self._link.lapsed:
             await self.kill()
         if self._link and self._pool.places.owed_by(self._session.holder):
             await self.leave()
-        if self._link or not self._assignment.tools:
+
+    async def take(self) -> None:
+        """Return with a worker that is waiting to be told what to do."""
+        await self.give_way()
+        if self.taken:
             return None
         if not self._has_slot:
             await self._session.slots.acquire()
@@ -73,21 +81,10 @@ class Seat:
             self.lapsed = link.lapsed
             self._pool.release(self._session.holder, None)
 
-    async def wait_for_budget(self, need: Amount, refund: int = 0) -> None:
-        """Let another have the seat until the worker has `need`, or stop if it never will.
-
-        `refund` is the nano-dollars of it that a cache hit would give back.
-        """
-        treasury, worker = self._session.treasury, self._worker
-        lacking = self._assignment.top_up(need)
-        if lacking and worker.job.role != "planner":
-            if treasury.worth_waiting(worker.id):
-                await self.leave()
-                lacking = await treasury.wait_for(worker.id, need, refund)
-            elif treasury.back_with_reserve(worker.id, need, refund):
-                lacking = None
-        if lacking:
-            raise Stop(lacking)
+    async def wait_for_budget(self, need: Need) -> None:
+        """Let another have the seat until it is this worker's turn, or stop if it never will be."""
+        reserve = self._assignment.reserve("work")
+        await self._session.treasury.wait_for_turn(self._worker.id, need, reserve, self.leave)
 
     async def send(self, message: ToWorker) -> None:
         assert self._link

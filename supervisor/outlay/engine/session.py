@@ -21,6 +21,7 @@ from outlay.settings import Check
 from outlay.store.journal import Journal
 from outlay.transports.fair_share import Holder
 from outlay.transports.pool import Workers
+from outlay_protocol.result import Result
 from outlay_workers.tools import AnyTool
 
 if TYPE_CHECKING:
@@ -49,7 +50,9 @@ class Session:
         checks: Sequence[Check],
         output: Any,
         start_after: float = 0.0,
+        stopped_before: Result | None = None,
     ) -> None:
+        """`stopped_before` is the result that it resumes from, if a limit ended that."""
         self.recorder, self.services, self.checks, self.output = recorder, services, checks, output
         self.state, self.clock = recorder.state, recorder.clock
         self.emit, self.commit = recorder.emit, recorder.commit
@@ -64,8 +67,9 @@ class Session:
         self.holder = Holder(self.state.tenant, self.state.id)
         self.slots = anyio.Semaphore(self.settings.workers, fast_acquire=True)
         self.changes = Changes()
+        self.stopped_before = stopped_before
 
-        self.deadline = self.state.budget.seconds
+        self.deadline = self.state.limits.seconds
         self.reserve_time = policy.reserve_time(max(self.deadline - self.clock.now(), 0))
 
         self.scope = anyio.CancelScope()
@@ -74,6 +78,21 @@ class Session:
         self.cancelled_workers: set[str] = set()
         self.worker_scopes: dict[str, anyio.CancelScope] = {}
         self.tool_scopes: dict[str, anyio.CancelScope] = {}
+
+    @property
+    def stands_still(self) -> bool:
+        """It was resumed after meeting a limit, and has got no further since."""
+        before, spent = (
+            self.stopped_before and self.stopped_before.spent,
+            self.state.ledger.run.spent,
+        )
+        return bool(before and (before.steps, before.tool_calls) == (spent.steps, spent.tool_calls))
+
+    @property
+    def short_of_time(self) -> bool:
+        """A stated deadline is being used up faster than the money."""
+        money_used = self.state.ledger.run.spent.usd / self.state.budget.usd
+        return bool(self.state.budget.deadline) and self.clock.now() / self.deadline > money_used
 
     def tariff(self, model: str) -> Tariff:
         return self.services.gateway.tariff(model, self.settings.price_of(model))

@@ -1,5 +1,7 @@
 """Why a worker or a run ends before it is done."""
 
+from outlay.events import WorkerEnded
+from outlay_protocol.budget import Amount
 from outlay_protocol.result import StopReason
 
 LIMITS: tuple[StopReason, ...] = ("usd", "tokens", "steps", "tool_calls", "deadline", "tenant")
@@ -21,13 +23,19 @@ EXPLANATIONS: dict[StopReason, str] = {
 }
 
 
+def why_it_stopped(ended: WorkerEnded) -> str:
+    return f"It stopped because {EXPLANATIONS[ended.stop_reason]}. {ended.error or ''}".strip()
+
+
 class Stop(Exception):
     """Ends one worker."""
 
-    def __init__(self, reason: StopReason, detail: str | None = None) -> None:
+    def __init__(
+        self, reason: StopReason, detail: str | None = None, *, needed: Amount | None = None
+    ) -> None:
         super().__init__(reason, detail)
         self.reason: StopReason = reason
-        self.detail = detail
+        self.detail, self.needed = detail, needed
 
 
 class Blocked(Stop):

@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 
 from outlay import events
-from outlay.engine import prompts
+from outlay.engine import own_tools, prompts
 from outlay.engine.overseer import Review, consult
 from outlay.engine.session import Session
-from outlay.engine.stops import Fatal, Stop
+from outlay.engine.stops import Fatal, Stop, why_it_stopped
 from outlay.engine.typed import typed_output
 from outlay.settings import Check, name_of
 from outlay.worker_state import WorkerState
@@ -84,13 +84,13 @@ async def _verdict(
 ) -> events.Checked:
     subject = asked.id or None
     job = events.Job(id=name, role="verifier", goal="Verify the claim", parent=subject)
-    brief = prompts.verifier_brief(asked, claim, session.state.files.changes, passed)
+    brief = prompts.verifier_brief(asked, claim, session.state, passed)
     outcome = await consult(session, job, brief, free.scaled(0.5))
     if outcome.status == "completed":
-        said = msgspec.json.decode(outcome.answer)
+        said = own_tools.submitted(own_tools.submit_verdict, outcome.answer)
         verdict = events.Checked("verifier", subject, said["passed"], said["reason"])
     else:
-        verdict = events.Checked("verifier", subject, None, f"No verdict ({outcome.stop_reason}).")
+        verdict = events.Checked("verifier", subject, None, why_it_stopped(outcome))
     session.emit(verdict)
     return verdict
 

@@ -49,6 +49,7 @@ def never_left(error: BaseException | None) -> bool:
     # The SDK's aiohttp adapter reports every lost connection as a failure to connect.
     if error and isinstance(error.__cause__, aiohttp.ClientError):
         unsent = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
-        return isinstance(error.__cause__, (*unsent, aiohttp.NonHttpUrlClientError))
+        refused = (aiohttp.NonHttpUrlClientError, aiohttp.ClientHttpProxyError)
+        return isinstance(error.__cause__, (*unsent, *refused))
     unconnected = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
-    return isinstance(error, (*unconnected, httpx2.UnsupportedProtocol))
+    return isinstance(error, (*unconnected, httpx2.UnsupportedProtocol, httpx2.ProxyError))

@@ -1,12 +1,16 @@
 """One attempt's reply, put together as it streams, so that a cut one still says what is known."""
 
+import itertools
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
+from outlay.model.counts import Counts
+from outlay.model.failures import Failure, refusal
+from outlay.model.repetition import Writing
 from outlay.model.request import Block
-from outlay.money.prices import Usage
 from outlay_protocol.text import well_formed
 
 _DEEPEST_ARGUMENTS = 64
@@ -19,92 +23,134 @@ _DELTA_FIELDS = {
 }
 
 
-@dataclass(frozen=True)
-class Failure:
-    message: str
-    kind: Literal["passing", "unreachable", "too_long", "request", "fatal"]
-    """After a fatal one, no other call would work either."""
-    retry_after: float = 0.0
-
-    @property
-    def retryable(self) -> bool:
-        return self.kind in ("passing", "unreachable")
-
-
 @dataclass
 class Reply:
+    earlier_ids: Collection[str] = ()
+    """Those of the conversation's tool calls so far."""
+    on_content: Callable[[], None] | None = None
+    # What it was asked for with.
+    max_tokens: int = 0
+    effort: str | None = None
     billable: bool = False
     """False only while it is certain that the attempt cost nothing."""
     complete: bool = False
     failure: Failure | None = None
     id: str | None = None
+    request_id: str | None = None
     stop_reason: str | None = None
     explanation: str | None = None
     malformed: bool = False
     """One of its tool calls can't be read."""
+    repeats: bool = False
+    """It was saying the same thing over and over when it was cut off."""
     content: list[Block] = field(default_factory=list)
-    usage: Usage = field(default_factory=Usage)
-    counted: bool = False
-    """The server has given its final count of the output."""
-    _usage: dict[str, Any] = field(default_factory=dict)
+    counts: Counts = field(default_factory=Counts)
+    _closed: bool = False
     _blocks: dict[int, Block] = field(default_factory=dict)
-    _pieces: dict[tuple[int, str], list[str]] = field(default_factory=dict)
+    _writings: dict[tuple[int, str], Writing] = field(default_factory=dict)
+
+    @property
+    def begun(self) -> bool:
+        return bool(self._blocks)
+
+    @property
+    def over(self) -> bool:
+        """Nothing more of use will come."""
+        return self._closed or bool(self.stop_reason or self.failure)
 
     def take(self, event: dict[str, Any]) -> None:
         match event.get("type"):
             case "content_block_delta":
                 delta = event["delta"]
                 if name := _DELTA_FIELDS.get(delta["type"]):
-                    self._pieces.setdefault((event["index"], name), []).append(delta[name])
+                    if (place := (event["index"], name)) not in self._writings:
+                        self._writings[place] = Writing(is_data=name == "partial_json")
+                    self.repeats |= self._writings[place].add(delta[name])
             case "content_block_start":
-                self._blocks[event["index"]] = event["content_block"]
+                self._start(event["index"], event["content_block"])
             case "message_start":
                 self.id = event["message"].get("id")
-                self._count(event["message"].get("usage"))
+                self.counts.take(event["message"].get("usage"), final=False)
             case "message_delta":
-                self.stop_reason = event["delta"].get("stop_reason")
-                self.explanation = (event["delta"].get("stop_details") or {}).get("explanation")
-                self._count(event.get("usage"))
-                self.counted = (event.get("usage") or {}).get("output_tokens") is not None
+                self._stop(event.get("delta") or {}, event.get("usage"))
             case "message_stop":
-                self._assemble()
-                self.complete = True
+                self._closed = True
+            case "message":  # Unstreamed, which some gateways send whatever was asked.
+                self.id = event.get("id")
+                for index, block in enumerate(event["content"]):
+                    self._start(index, block)
+                self._stop(event, event.get("usage"))
             case "error":
-                message = (event.get("error") or {}).get("message", "no reason given")
-                self.failure = Failure(f"The stream ended in an error: {message}", "passing")
+                self.fail(refusal(200, event, {}))
 
-    def _count(self, usage: dict[str, Any] | None) -> None:
-        # Counts are cumulative, and a later report omits what it doesn't know.
-        self._usage |= {name: value for name, value in (usage or {}).items() if value is not None}
-        self.usage = Usage.reported(self._usage)
+    def fail(self, failure: Failure) -> None:
+        """The server has said that it gave up, which is free if it had written nothing."""
+        if not self.stop_reason:
+            self.failure, self.billable = failure, self.begun
 
-    def _assemble(self) -> None:
-        for (index, name), pieces in self._pieces.items():
-            block = self._blocks[index]
-            block[name] = well_formed((block.get(name) or "") + "".join(pieces))
+    def finish(self) -> None:
+        """Put together what came. A reply that has its stop reason needs no closing event."""
+        self.complete = self._closed or bool(self.stop_reason)
+        if self.stop_reason:  # What ends by itself was no loop.
+            cut = self.stop_reason in ("max_tokens", "model_context_window_exceeded")
+            self.repeats = cut and any(each.repeats() for each in self._writings.values())
+        for (index, name), writing in self._writings.items():
+            if block := self._blocks.get(index):
+                block[name] = str(block.get(name) or "") + writing.text()
         for block in self._blocks.values():
-            if block["type"] not in _BOUNDED_BLOCKS:
-                message = f"The server sent a {block['type']} block, whose cost can't be bounded."
-                self.failure = Failure(message, "fatal")
-            elif block["type"] == "tool_use":
-                self._add_call(block)
-            elif block["type"] != "text":
-                self.content.append(block)
-            elif block["text"].strip():
-                self.content.append({"type": "text", "text": block["text"]})
+            self._add({name: _storable(value) for name, value in block.items()})
+
+    def _start(self, index: int, block: Block) -> None:
+        if self.on_content and not self.begun:
+            self.on_content()
+        self._blocks[index] = block | {"type": str(block["type"])}
+
+    def _stop(self, delta: dict[str, Any], usage: object) -> None:
+        if reason := delta.get("stop_reason"):
+            self.stop_reason = str(reason)
+            self.explanation = (delta.get("stop_details") or {}).get("explanation")
+        self.counts.take(usage, final=bool(self.stop_reason))
+
+    def _add(self, block: Block) -> None:
+        """Blocks go back as they came, since models take any change for an edit of history."""
+        if block["type"] not in _BOUNDED_BLOCKS:
+            message = f"The server sent a {block['type']} block, whose cost can't be bounded."
+            self.failure = Failure(message, "fatal")
+        elif block["type"] == "tool_use":
+            self._add_call(block)
+        elif block["type"] != "text":
+            self.content.append(block)
+        elif block.get("text"):  # The API refuses an empty one.
+            self.content.append(block | {"text": str(block["text"])})
 
     def _add_call(self, block: Block) -> None:
-        try:
-            written = block.get("partial_json")
-            arguments = msgspec.json.decode(written) if written else block.get("input") or {}
-        except (msgspec.DecodeError, RecursionError):
-            arguments = None
-        call = {"type": "tool_use", "id": str(block["id"]), "name": str(block["name"])}
-        repeated = any(earlier.get("id") == call["id"] for earlier in self.content)
-        if repeated or not isinstance(arguments, dict) or _too_deep(arguments):
-            self.malformed = True
-        else:
-            self.content.append(call | {"input": arguments})
+        written = block.pop("partial_json", None) or block.get("input") or {}
+        if (arguments := _arguments(written)) is None:
+            self.malformed, arguments = (
+                True,
+                {"unreadable": written if isinstance(written, str) else ""},
+            )
+        given = str(block.get("id") or "call")
+        call = block | {"id": given, "name": str(block.get("name")), "input": arguments}
+        if call not in self.content:  # If it is, the server has sent one call twice.
+            taken = {earlier.get("id") for earlier in self.content}
+            names = itertools.chain([given], (f"{given}_{n}" for n in itertools.count(2)))
+            unused = (name for name in names if name not in taken and name not in self.earlier_ids)
+            self.content.append(call | {"id": next(unused)})
+
+
+def _storable(value: Any) -> Any:
+    return well_formed(value) if isinstance(value, str) else value
+
+
+def _arguments(written: Any) -> dict[str, Any] | None:
+    try:
+        # Weaker models put the whole object in a string.
+        for _ in range(2):
+            written = msgspec.json.decode(written) if isinstance(written, str) else written
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return written if isinstance(written, dict) and not _too_deep(written) else None
 
 
 def _too_deep(value: Any, depth: int = 0) -> bool:

@@ -1,12 +1,14 @@
 """A tree of accounts, in which nothing is spent that was not first held.
 
-Every account keeps this true, part by part:
+The ceiling is the run's: `hold` and `spend` refuse to take its spent + held past its limit. The one
+exception is a server that reports more than was held: `settle` records the truth, and the caller
+must stop.
 
-    limit = free + its own holds + its own spending + its children's limits
+Below the run, shares guide and don't lock. Every account keeps this true, part by part:
 
-Each operation moves an amount between two of those terms, and refuses to take `free` below zero.
-So spent + held is within the limit at every level. The one exception is a server that reports
-more than was held: `settle` records the truth, and the caller must stop.
+    limit = free + its own spending + its children's limits
+
+A call may cost more than its worker has free. The worker is then overdrawn until it borrows.
 """
 
 from collections.abc import Iterator
@@ -39,6 +41,14 @@ class Account:
     def limit(self) -> Amount:
         return self.allocated + self.borrowed - self.reclaimed
 
+    @property
+    def unspent(self) -> Amount:
+        return self.limit - self.spent
+
+    @property
+    def overdraft(self) -> Amount:
+        return NOTHING.beyond(self.free)
+
     def lineage(self) -> Iterator["Account"]:
         """This account, then each one above it."""
         account: Account | None = self
@@ -63,48 +73,54 @@ class Ledger:
 
     def set_limit(self, limit: Amount) -> None:
         """Give the run a new total."""
-        self.run.free = _take(self.run, self.run.limit.beyond(limit)) + limit.beyond(self.run.limit)
+        cut = self.run.limit.beyond(limit)
+        self._require_room(cut)
+        _require(self.run.name, self.run.free, cut)
+        self.run.free += limit - self.run.limit
         self.run.allocated = limit
 
     def allocate(self, name: str, amount: Amount) -> None:
         """Move a share from the parent's free budget."""
         account, parent = self._with_parent(name)
-        parent.free = _take(parent, amount)
+        _require(parent.name, parent.free, amount)
+        parent.free -= amount
         account.free += amount
         # A resumed worker first gets back what it returned, or each resume would count afresh.
-        returned = amount.combine(min, account.reclaimed).beyond(NOTHING)
+        returned = amount.within(account.reclaimed)
         account.reclaimed -= returned
         account.allocated += amount - returned
 
     def borrow(self, name: str, amount: Amount) -> None:
-        """Move budget from the run's pool, through the accounts between."""
+        """Move budget from the run's pool, which must bear an overdraft even if it is empty."""
         account, _ = self._with_parent(name)
-        self.run.free = _take(self.run, amount)
+        _require(self.run.name, self.run.free.combine(max, account.overdraft), amount)
+        self.run.free -= amount
         account.free += amount
         for each in account.lineage():
             if each.parent:
                 each.borrowed += amount
 
-    def reclaim(self, name: str, *, to_pool: bool = False) -> Amount:
-        """Return all that is free to the parent, or straight to the run's pool."""
+    def reclaim(self, name: str, amount: Amount, *, to_pool: bool = False) -> None:
+        """Return free budget to the parent, or straight to the run's pool."""
         account, parent = self._with_parent(name)
+        if amount != account.free:  # Journals of format 1 hand an overrun back with the rest.
+            _require(name, account.free, amount)
         receiver = self.run if to_pool else parent
-        amount, account.free = account.free, NOTHING
+        account.free -= amount
         receiver.free += amount
         for each in account.lineage():
             if each is receiver:
                 break
             # Straight to the pool it first repays loans, or each round trip would count afresh.
-            repaid = amount.combine(min, each.borrowed).beyond(NOTHING) if to_pool else NOTHING
+            repaid = amount.within(each.borrowed) if to_pool else NOTHING
             each.borrowed -= repaid
             each.reclaimed += amount - repaid
-        return amount
 
     def hold(self, name: str, hold: int, amount: Amount) -> None:
         if hold in self.holds:
             raise LedgerError(f"hold {hold} is open already")
         account = self[name]
-        account.free = _take(account, amount)
+        self._require_room(amount)
         self.holds[hold] = account, amount
         for each in account.lineage():
             each.held += amount
@@ -114,7 +130,7 @@ class Ledger:
         if hold not in self.holds:
             raise LedgerError(f"hold {hold} is not open")
         account, held = self.holds.pop(hold)
-        account.free += held - cost
+        account.free -= cost
         for each in account.lineage():
             each.held -= held
             each.spent += cost
@@ -123,9 +139,13 @@ class Ledger:
     def spend(self, name: str, cost: Amount) -> None:
         """Charge something whose cost is known beforehand."""
         account = self[name]
-        account.free = _take(account, cost)
+        self._require_room(cost)
+        account.free -= cost
         for each in account.lineage():
             each.spent += cost
+
+    def _require_room(self, amount: Amount) -> None:
+        _require(self.run.name, self.run.unspent - self.run.held, amount)
 
     def _with_parent(self, name: str) -> tuple[Account, Account]:
         account = self[name]
@@ -134,9 +154,8 @@ class Ledger:
         return account, account.parent
 
 
-def _take(account: Account, amount: Amount) -> Amount:
+def _require(owner: str, there: Amount, amount: Amount) -> None:
     if min(amount.parts()) < 0:
         raise LedgerError(f"a negative amount: {amount}")
-    if part := account.free.lacks(amount):
-        raise LedgerError(f"{account.name} is short of {part}")
-    return account.free - amount
+    if part := there.lacks(amount):
+        raise LedgerError(f"{owner} is short of {part}")

@@ -1,8 +1,9 @@
 """What a call cost, and the most that it could."""
 
 import math
+import time
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import msgspec
 from outlay_protocol.errors import UsageError
 
 _REGIONAL_PERCENT = 110
+_LONGEST_CALL = timedelta(hours=1)
 _UNPINNED_REGIONS = (None, "", "global", "not_available")
 
 
@@ -45,23 +47,37 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def reported(cls, usage: dict[str, Any]) -> "Usage":
-        """Read the API's usage object, where the count of cache writes includes both lifetimes."""
-
-        def count(counts: dict[str, Any], name: str) -> int:
-            return max(int(counts.get(name) or 0), 0)
-
-        lifetimes = usage.get("cache_creation") or {}
-        hourly = count(lifetimes, "ephemeral_1h_input_tokens")
-        brief = count(lifetimes, "ephemeral_5m_input_tokens")
+        """Read the API's usage object. A side with anything but counts in it is left at zero."""
+        lifetimes = usage.get("cache_creation")
+        fresh, read, written, brief, hourly = prompt = [
+            _count(usage, "input_tokens"),
+            _count(usage, "cache_read_input_tokens"),
+            _count(usage, "cache_creation_input_tokens"),
+            _count(lifetimes, "ephemeral_5m_input_tokens"),
+            _count(lifetimes, "ephemeral_1h_input_tokens"),
+        ]
+        if min(prompt) < 0:
+            fresh = read = written = brief = hourly = 0
+        output = _count(usage, "output_tokens")
+        thinking = _count(usage.get("output_tokens_details"), "thinking_tokens")
         return cls(
-            input=count(usage, "input_tokens"),
-            output=count(usage, "output_tokens"),
-            cache_read=count(usage, "cache_read_input_tokens"),
-            cache_write=max(brief, count(usage, "cache_creation_input_tokens") - hourly),
+            input=fresh,
+            output=output if output >= max(thinking, 0) else 0,
+            cache_read=read,
+            cache_write=max(brief, written - hourly),  # The total includes both lifetimes.
             cache_write_1h=hourly,
             regional=usage.get("inference_geo") not in _UNPINNED_REGIONS,
             fast=usage.get("speed") == "fast",
         )
+
+
+def _count(counts: object, name: str) -> int:
+    """Negative if it is no count."""
+    value = counts.get(name) if isinstance(counts, dict) else None
+    try:
+        return int(value or 0)
+    except (TypeError, ValueError, OverflowError):
+        return -1
 
 
 class _Rates(NamedTuple):
@@ -81,6 +97,8 @@ class Tariff:
     tiers: tuple[_Rates, ...]
     context_window: int | None
     always_regional: bool = False
+    coming: tuple[_Rates, ...] = ()
+    """The rates that may have taken over by the time that a call ends."""
 
     def cost(self, usage: Usage) -> int:
         """In nano-dollars, rounded up."""
@@ -107,7 +125,7 @@ class Tariff:
         return room // dearest_output if dearest_output else math.inf
 
     def _dearest(self, prompt: int, caching: bool) -> tuple[int, int]:
-        reachable = [tier for tier in self.tiers if prompt > tier.above]
+        reachable = [tier for tier in (*self.tiers, *self.coming) if prompt > tier.above]
         return (
             max(max(t.input, t.cache_read, t.cache_write if caching else 0) for t in reachable),
             max(tier.output for tier in reachable),
@@ -117,7 +135,7 @@ class Tariff:
 def tariff(
     model: str, price: Price | None = None, provider: str = "anthropic", regional: bool = False
 ) -> Tariff:
-    """The stated price, or else genai-prices'. A model with neither is refused."""
+    """The stated price, or else genai-prices' as of now. A model with neither is refused."""
     from genai_prices.data_snapshot import get_snapshot
 
     try:
@@ -128,19 +146,26 @@ def tariff(
     if price:
         stated = _rates(-1, price.input, price.output, price.cache_read, None, None)
         return Tariff(model, (stated,), window, regional)
-    prices = listed.get_prices(datetime.now(UTC)) if listed else None
-    if prices is None or prices.input_mtok is None or prices.output_mtok is None:
+    now = datetime.fromtimestamp(time.time(), UTC)
+    tiers = _tiers(listed.get_prices(now)) if listed else ()
+    if not (listed and tiers):
         raise UsageError(
             f"No price is known for the model {model!r}: check its name, or give dollars per"
             f" million tokens with --price IN,OUT (from Python, prices=)."
         )
+    coming = _tiers(listed.get_prices(now + _LONGEST_CALL))
+    return Tariff(model, tiers, window, regional, coming if coming != tiers else ())
+
+
+def _tiers(prices: Any) -> tuple[_Rates, ...]:
+    if prices.input_mtok is None or prices.output_mtok is None:
+        return ()
     kinds = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
     rates = [getattr(prices, f"{kind}_mtok") for kind in kinds]
     starts = {-1} | {tier.start for rate in rates for tier in getattr(rate, "tiers", ())}
-    tiers = (
+    return tuple(
         _rates(start, *(_rate_above(start, rate) for rate in rates)) for start in sorted(starts)
     )
-    return Tariff(model, tuple(tiers), window, regional)
 
 
 def _rate_above(start: int, rate: Any) -> Any:

@@ -41,7 +41,7 @@ async def start_run(
     journal, key = service.journal, headers.key
     with _blaming("task"):
         task = check_text("task", body.task)
-    budget = within(service.max_budget, body.budget, Budget())
+    budget = within(service.max_budget, body.budget, Budget(), service.supervisor.limits)
     plan = service.supervisor.settings.plan if body.plan is None else body.plan
     # Before starting, so that a repeat is answered even while the queue is full.
     if not (key and (earlier := await journal.with_key(caller.tenant, key))):
@@ -159,7 +159,7 @@ async def _resume(service: Service, run_id: str, limits: bodies.Limits | None) -
     state = await service.journal.state(run_id)
     if Path(state.settings.dir) != service.workspaces.of(state.tenant, service.journal.path):
         raise Conflict("This run works outside the tenant's workspace: resume it where it began.")
-    budget = within(service.max_budget, limits, state.budget)
+    budget = within(service.max_budget, limits, state.budget, service.supervisor.limits)
     with _blaming("budget"):
         await service.supervisor.reopen(run_id, budget)
 

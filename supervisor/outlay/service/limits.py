@@ -1,30 +1,28 @@
 """Keeps the budget that a request asks for within the server's maximum."""
 
+from collections.abc import Callable
+
 import msgspec
 
-from outlay.service.bodies import Limits
+from outlay.service import bodies
 from outlay.service.responses import Invalid
-from outlay_protocol.budget import Budget
+from outlay_protocol.budget import Budget, Limits
 
 DEFAULT_MAXIMUM = Budget(usd=10)
 
 
-def within(maximum: Budget, asked: Limits | None, base: Budget) -> Budget:
+def within(
+    maximum: Budget, asked: bodies.Limits | None, base: Budget, filled: Callable[[Budget], Limits]
+) -> Budget:
     """`asked` laid over `base`. A part that is too large is refused if stated, and else cut."""
-    parts = msgspec.structs.asdict(asked or Limits())
+    parts = msgspec.structs.asdict(asked or bodies.Limits())
     stated = {part: value for part, value in parts.items() if value is not None}
-    budget = Budget(**msgspec.structs.asdict(base) | stated)
-    for part, most in _totals(maximum).items():
-        if _totals(budget)[part] > most:
+    budget, limits = Budget(**msgspec.structs.asdict(base) | stated), filled(maximum)
+    # Money comes first, since the unstated parts follow it.
+    for part in Budget.__struct_fields__:
+        if filled(budget).total(part) > (most := limits.total(part)):
             if part in stated:
                 message = f"budget.{part} is above this server's maximum of {most:,.15g}."
                 raise Invalid(message, f"budget.{part}")
             budget = msgspec.structs.replace(budget, **{part: most})
     return budget
-
-
-def _totals(budget: Budget) -> dict[str, float]:
-    """Each comes after those that it follows when it is unstated."""
-    amount = budget.amount
-    counts = {"tokens": amount.tokens, "steps": amount.steps, "tool_calls": amount.tool_calls}
-    return {"usd": budget.usd, **counts, "deadline": budget.seconds}

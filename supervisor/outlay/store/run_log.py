@@ -12,6 +12,7 @@ from outlay.errors import JournalError
 from outlay.store import holds, tenants
 from outlay.store.database import Database
 from outlay.store.owners import disown
+from outlay_protocol.budget import nano_dollars
 
 T = TypeVar("T")
 
@@ -79,7 +80,7 @@ class RunLog:
                 connection.execute(
                     "UPDATE runs SET status = 'running', stop_reason = NULL, result = NULL,"
                     " updated = ?, limit_nano_usd = ? WHERE id = ?",
-                    (event.at, event.budget.amount.nano_usd, self._run),
+                    (event.at, nano_dollars(event.budget.usd), self._run),
                 )
             case events.RunEnded(result=result):
                 status = "parked" if event.parked else result.status

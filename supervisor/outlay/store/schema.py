@@ -73,4 +73,6 @@ MIGRATIONS = [
         revoked INTEGER NOT NULL DEFAULT 0
     );
     """,
+    # The tables stay. Events have new kinds and fields, which an older Outlay can't read.
+    "",
 ]

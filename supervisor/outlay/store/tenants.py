@@ -38,13 +38,15 @@ class Grant(NamedTuple):
     """None if there is no room."""
     may_free_up: bool = False
     """Other calls' holds are in the way."""
+    unspent: int | None = None
+    """What is left of the cap, if there is one."""
 
 
 def share_of(room: int, held: int, least: int, most: int) -> Grant:
     """What one call may hold of a cap's `room`, leaving most of it for the tenant's others."""
     if room < least:
-        return Grant(None, may_free_up=room + held >= least)
-    return Grant(min(most, least + (room - least) // 4))
+        return Grant(None, room + held >= least, room + held)
+    return Grant(min(most, least + (room - least) // 4), unspent=room + held)
 
 
 def check_cap(name: str, usd: float | None, per: Period | None) -> None:

@@ -76,7 +76,8 @@ class RunTrace:
             case events.Briefed():
                 self._worker(event.worker)
             case events.Waiting():
-                self._worker(event.worker).add_event("wait", {"outlay.for": event.on})
+                why = {"outlay.reason": event.reason} if event.reason else {}
+                self._worker(event.worker).add_event("wait", {"outlay.for": event.on} | why)
             case events.WorkerKilled():
                 reason = event.reason if self._with_content else event.reason.split(" after ")[0]
                 self._worker(event.worker).add_event("kill", {"outlay.reason": reason})
@@ -102,7 +103,7 @@ class RunTrace:
             case events.RunEnded(result=result):
                 for worker in reversed(list(self._workers)):
                     self._end_worker(worker, result.status, result.stop_reason)
-                self._root.set_attributes(_amount("outlay.budget", self._state.budget.amount))
+                self._root.set_attributes(_amount("outlay.budget", self._state.limits.amount))
                 _end(self._root, self._state.ledger.run, result.status, result.stop_reason)
 
     def _child(self, parent: Span, name: str, attributes: dict[str, Any], **options: Any) -> Span:
@@ -137,12 +138,14 @@ class RunTrace:
 
     def _start_chat(self, event: events.ModelCalled) -> None:
         turn = self._turn(event.worker)
-        turn.set_attribute("outlay.purpose", event.purpose)
+        if event.purpose not in ("renewal", "probe"):
+            turn.set_attribute("outlay.purpose", event.purpose)
         attributes = {
             "gen_ai.operation.name": "chat",
             "gen_ai.provider.name": self._provider,
             "gen_ai.request.model": event.model,
             "gen_ai.request.max_tokens": event.max_tokens,
+            "outlay.purpose": event.purpose,
             "outlay.held.usd": event.held.usd,
         }
         name = f"chat {event.model}"
@@ -161,10 +164,13 @@ class RunTrace:
         }
         if event.response_id:
             attributes["gen_ai.response.id"] = event.response_id
+        if event.request_id:
+            attributes["outlay.request.id"] = event.request_id
+        if event.unconfirmed:
+            attributes["outlay.cost.unconfirmed_usd"] = event.unconfirmed / NANO
         if event.stop_reason:
             attributes["gen_ai.response.finish_reasons"] = [event.stop_reason]
         if event.error:
-            attributes["outlay.cost.unconfirmed_usd"] = event.unconfirmed / NANO
             attributes["error.type"] = "model_call_failed"
             chat.set_status(StatusCode.ERROR, event.error)
         if self._with_content:
@@ -175,7 +181,7 @@ class RunTrace:
         number, _, cost = self._turns[event.worker]
         self._turns[event.worker] = number, turn, (cost := cost + event.cost.nano_usd)
         left = _amount("outlay.remaining", self._state.ledger[event.worker].free)
-        seconds = self._state.budget.seconds - event.elapsed
+        seconds = self._state.limits.seconds - event.elapsed
         turn.set_attributes(
             left | {"outlay.cost.usd": cost / NANO, "outlay.remaining.seconds": seconds}
         )

@@ -15,7 +15,7 @@ from outlay.engine.stops import EXPLANATIONS
 from outlay.model.request import text_of
 from outlay.telemetry.providers import trace_link
 from outlay.worker_state import substance
-from outlay_protocol.budget import Amount, Budget
+from outlay_protocol.budget import Amount, Limits
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.result import Status, StopReason
 
@@ -47,9 +47,14 @@ class Finished(Entry):
     error: str
     verified: bool | None
     changed_files: list[str]
+    warnings: list[str]
 
 
 class Replaced(Entry):
+    workers: list[str]
+
+
+class Reopened(Entry):
     workers: list[str]
 
 
@@ -78,6 +83,7 @@ class Moved(WorkerEntry):
 
 class Waited(WorkerEntry):
     on: str
+    reason: str
 
 
 class Called(WorkerEntry):
@@ -125,6 +131,7 @@ AnyEntry = (
     | Budgeted
     | Finished
     | Replaced
+    | Reopened
     | Noted
     | Joined
     | Moved
@@ -142,9 +149,9 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
     match event:
         case events.RunStarted():
             yield Began(time, event.task, trace_link(event.trace_id))
-            yield _budgeted(time, event.budget, [])
+            yield _budgeted(time, events.limits_in(event), [])
         case events.RunResumed():
-            yield _budgeted(time, event.budget, event.reopened)
+            yield _budgeted(time, events.limits_in(event), event.reopened)
         case events.RunEnded(result=result):
             yield Finished(
                 time,
@@ -154,10 +161,16 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
                 _excerpt(result.error),
                 result.verified,
                 result.changed_files,
+                result.warnings,
             )
         case events.Planned():
             yield Replaced(time, event.replaces)
             yield from (_joined(time, job) for job in event.subtasks)
+            if event.dropped:
+                text = f"No plan, so one worker takes the whole task. {event.dropped}"
+                yield Noted(time, None, "warning", _excerpt(text))
+        case events.Reopened():
+            yield Reopened(time, event.workers)
         case events.Hired():
             yield _joined(time, event.job)
         case events.Allocated():
@@ -167,7 +180,7 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
         case events.Reclaimed():
             yield Moved(time, event.worker, "reclaimed", event.amount, event.to_pool)
         case events.Waiting():
-            yield Waited(time, event.worker, event.on)
+            yield Waited(time, event.worker, event.on, _excerpt(event.reason))
         case events.ModelCalled():
             held = event.held.nano_usd
             yield Called(time, event.worker, event.turn, event.purpose, event.model, held)
@@ -215,13 +228,15 @@ def _noted(event: events.AnyEvent) -> Noted | None:
             if passed:
                 return Noted(time, event.subject, "passed", f"{subject} passes")
             return Noted(time, event.subject, "warning", f"{subject} fails: {event.reason}")
+        case events.Checked():
+            return Noted(time, event.subject, "warning", f"No verdict. {event.reason}")
         case events.Alert():
             return Noted(time, None, "warning", event.message)
     return None
 
 
-def _budgeted(time: float, budget: Budget, reopened: list[str]) -> Budgeted:
-    return Budgeted(time, budget.amount, budget.seconds, reopened)
+def _budgeted(time: float, limits: Limits, reopened: list[str]) -> Budgeted:
+    return Budgeted(time, limits.amount, limits.seconds, reopened)
 
 
 def _joined(time: float, job: events.Job) -> Joined:

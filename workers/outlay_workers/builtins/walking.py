@@ -56,6 +56,20 @@ def walk(workspace: Workspace, start: Path, glob: str) -> Iterator[Path]:
                 yield place
 
 
+def top_level(folder: Path) -> list[str]:
+    """The names in a workspace's own folder. Those of folders end in a slash."""
+    workspace = Workspace(folder)
+    root = workspace.root
+    rules = _rules(workspace, root) + _inherited_rules(workspace, root)
+    return [
+        name + "/" * is_folder
+        for name, is_folder in entries_of(workspace, root)
+        if name != ".git"
+        and not _ignores(rules, root / name, is_folder)
+        and _allowed(workspace, root / name)
+    ]
+
+
 def _entries(workspace: Workspace, folder: Path, *, must_open: bool) -> list[tuple[str, bool]]:
     try:
         return entries_of(workspace, folder)

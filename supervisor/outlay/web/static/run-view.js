@@ -18,6 +18,7 @@ export function runView(run, reader, controls) {
     heading(run, reader, controls),
     controls?.forRefusal(),
     questions.map((question) => questionCard(question, controls)),
+    run.outage && outageCard(run.outage),
     totals(run),
     run.result && answerCard(run),
     controls?.forRun(),
@@ -80,8 +81,19 @@ function totals(run) {
   ];
 }
 
+function outageCard(reason) {
+  const patience = "It is tried again until it answers, or the run's time is up.";
+  return card(
+    "outage",
+    "Waiting for the model",
+    pill("outage", "warn"),
+    h("p.prose", { role: "status" }, reason),
+    h("p.muted", patience),
+  );
+}
+
 function answerCard({ result, view }) {
-  const { answer, error, verified, changed_files: files } = result;
+  const { answer, error, verified, changed_files: files, warnings } = result;
   // A run that is waiting or parked has a result too, but its answer is still to come.
   if (view.status !== result.status || view.status === "waiting") return null;
   return card(
@@ -90,6 +102,7 @@ function answerCard({ result, view }) {
     verified !== null && (verified ? pill("verified", "good") : pill("failed its check", "bad")),
     h("p.prose.scrolls", { tabindex: 0 }, answer),
     !answer.includes(error) && h("p.prose.error", error),
+    warnings.map((warning) => h("p.prose.muted", warning)),
     files.length > 0 &&
       h(
         "p.files.muted",

@@ -21,7 +21,7 @@ export function currentSpan({ spans }) {
 }
 
 function isBusy(worker) {
-  return ["model", "tool"].includes(currentSpan(worker)?.kind);
+  return ["model", "tool"].includes(currentSpan(worker)?.kind) || Boolean(worker.outage);
 }
 
 /** What a worker has been given and not given back. */
@@ -61,6 +61,12 @@ export class Run {
     return this.top.filter((worker) => worker.role === "worker");
   }
 
+  /** Why the model can't be called, while that holds any worker up. */
+  get outage() {
+    const held = [...this.workers.values()].find((worker) => worker.outage);
+    return this.view.status === "running" && held?.outage;
+  }
+
   /** Every worker, with children after their parent. */
   get tree() {
     const family = (worker) => [worker, ...worker.children.flatMap(family)];
@@ -76,7 +82,11 @@ export class Run {
     Object.assign(this, { limit, seconds, result: null });
     this.limits.push({ time, limit });
     this.stopAll(time);
-    for (const id of reopened) this.workers.get(id).outcome = null;
+    this.on_reopened({ workers: reopened });
+  }
+
+  on_reopened({ workers }) {
+    for (const id of workers) this.workers.get(id).outcome = null;
   }
 
   on_finished(entry) {
@@ -136,7 +146,8 @@ export class Run {
     this.shares.push({ time, each: this.top.map((each) => Object.fromEntries(shareOf(each))) });
   }
 
-  on_waited({ time, on }, worker) {
+  on_waited({ time, on, reason }, worker) {
+    worker.outage = reason;
     worker.wait = this.begin(worker, {
       kind: "wait",
       from: time,
@@ -146,7 +157,9 @@ export class Run {
 
   on_called(entry, worker) {
     const turn = { ...entry, index: worker.turns.length, calls: [] };
-    turn.span = this.begin(worker, { kind: "model", from: entry.time, turn, label: "thinking" });
+    turn.span = { kind: "model", from: entry.time, turn, label: "thinking" };
+    // The cache is renewed in the background, while the worker goes on waiting.
+    if (entry.purpose !== "renewal") this.begin(worker, turn.span);
     worker.turns.push(turn);
     this.charge(entry.time, worker, {}, entry.held);
   }
@@ -155,6 +168,7 @@ export class Run {
     const turn = worker.turns.at(-1);
     Object.assign(turn, { reply: entry, calls: entry.calls });
     turn.span.to ??= entry.time;
+    if (!entry.error) worker.outage = null;
     for (const call of entry.calls) worker.calls.set(call.id, Object.assign(call, { turn }));
     this.unconfirmed += entry.unconfirmed;
     this.charge(entry.time, worker, entry.cost, -turn.held);
@@ -173,7 +187,7 @@ export class Run {
   }
 
   on_ended(entry, worker) {
-    worker.outcome = entry;
+    Object.assign(worker, { outcome: entry, outage: null });
     for (const span of worker.spans) span.to ??= entry.time;
   }
 
@@ -184,7 +198,10 @@ export class Run {
   }
 
   stopAll(time) {
-    for (const worker of this.workers.values()) for (const span of worker.spans) span.to ??= time;
+    for (const worker of this.workers.values()) {
+      worker.outage = null;
+      for (const span of worker.spans) span.to ??= time;
+    }
   }
 
   charge(time, worker, cost, held) {
@@ -196,6 +213,8 @@ export class Run {
 
 const WAITS = {
   budget: "budget",
+  room: "room to think",
+  model: "the model",
   tenant: "the tenant's cap",
   child: "another worker",
   person: "a person",

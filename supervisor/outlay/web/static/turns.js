@@ -4,7 +4,12 @@ import { h } from "./dom.js";
 import { counted, dollars, duration, firstWords } from "./format.js";
 import { card, pill, workerName, workerPill } from "./widgets.js";
 
-const PURPOSES = { wrap_up: "wrap-up", summary: "summary" };
+const PURPOSES = {
+  wrap_up: "wrap-up",
+  summary: "summary",
+  renewal: "keeps the cache",
+  probe: "probe",
+};
 
 export function sectionName(worker, turn) {
   return `${turn?.index ?? "all"} of ${worker.id}`;

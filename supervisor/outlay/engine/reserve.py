@@ -1,0 +1,37 @@
+"""What a run keeps back from its workers: the cost of writing the answer, and of verifying it."""
+
+from collections.abc import Sequence
+
+from outlay.engine.session import Session
+from outlay.model.request import BYTES_PER_TOKEN
+from outlay.money import policy
+from outlay.money.quote import Quote
+from outlay_protocol.budget import Amount
+
+_TYPICAL_RESULT = 2_000
+"""In bytes, like the next."""
+_PREAMBLE = 2_000
+_CLOSING_OUTPUT = 2_000
+_VERIFYING_OUTPUT = 2_000
+_READ_TO_VERIFY = 4_000
+"""In tokens."""
+
+
+def reserve_for(session: Session, results: Sequence[str | None]) -> Amount:
+    """For a plan with these results, of which those still to come are None."""
+    state, tariff = session.state, session.tariff(session.settings.model)
+    sizes = (len(result.encode()) if result else _TYPICAL_RESULT for result in results)
+    brief = _PREAMBLE + len(state.task.encode()) + sum(sizes)
+    # A plan of one part has no closing call, and is either wrapped up or verified.
+    cost = Quote(tariff, brief, caching=False).worst(_CLOSING_OUTPUT)
+    if session.settings.verify:
+        prompt = brief // BYTES_PER_TOKEN + _READ_TO_VERIFY
+        verifying = Quote(tariff, prompt, caching=True).worst(_VERIFYING_OUTPUT)
+        cost = cost + verifying if len(results) > 1 else cost.combine(max, verifying)
+    return policy.reserve(cost, state.limits.amount)
+
+
+def keep_reserve(session: Session) -> None:
+    """Call this as the work starts, and as each result comes in."""
+    results = [w.outcome.answer if w.outcome else None for w in session.state.plan]
+    session.treasury.reserve = reserve_for(session, results)

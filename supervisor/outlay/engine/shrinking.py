@@ -1,0 +1,131 @@
+"""Replaces a worker's conversation with a short one, and gets its last words when it must stop."""
+
+import functools
+from typing import Literal
+
+from outlay import events
+from outlay.engine import prompts
+from outlay.engine.assignment import Assignment
+from outlay.engine.calling import Caller
+from outlay.engine.compaction import TYPICAL_SUMMARY, Outlook
+from outlay.engine.digest import digest, unreported
+from outlay.engine.payment import Order, Payer, usable
+from outlay.engine.stops import LIMITS, Stop
+from outlay.model.reply import Reply
+from outlay.model.request import Conversation, Mode, Preamble, Request, text_blocks, text_of
+from outlay.money import policy
+from outlay.money.policy import Appetite
+from outlay.money.quote import Need
+from outlay_protocol.budget import Amount
+
+_TURNS_AFTER_FAILED_SUMMARY = 5
+_MOST_FRUITLESS_STARTS = 3
+_DIGEST_SIZES = (20_000, 8_000, 1_500)
+_SUMMARY = Appetite(policy.LEAST_OUTPUT, policy.USEFUL_OUTPUT, policy.USEFUL_OUTPUT, 16_000)
+_LAST_WORDS = _SUMMARY._replace(least=512)
+
+
+class Shrinker:
+    def __init__(self, assignment: Assignment, caller: Caller, payer: Payer) -> None:
+        self._assignment, self._caller, self._payer = assignment, caller, payer
+        self._session, self._worker = assignment.session, assignment.worker
+        self._no_summary_before = self._fruitless_starts = 0
+
+    async def summarise_if_due(self, output: int) -> None:
+        """`output` is what the worker's replies should have room for."""
+        assignment, worker, purse = self._assignment, self._worker, self._purse()
+        unsent = sum(len((call.result or "").encode()) for call in worker.calls.values())
+        outlook = Outlook(worker.conversation, unsent, assignment.tariff)
+        window = assignment.context_window
+        reason = outlook.reason_to_summarise(window, purse.unspent, output, purse.rivals)
+        if not reason or worker.exchanges < self._no_summary_before:
+            return
+        if reason == "budget" and not self._can_go_on_from("-" * TYPICAL_SUMMARY, turns=3):
+            return
+        self._no_summary_before = worker.exchanges + _TURNS_AFTER_FAILED_SUMMARY
+        try:
+            reply = await self._ask_for_words([prompts.SUMMARISE], "summary", _SUMMARY)
+        except Stop as stop:
+            if stop.reason not in LIMITS:
+                raise
+            return
+        if usable(reply, "summary"):
+            self._session.emit(events.Compacted(worker.id, text_of(reply.content), reason))
+            self._no_summary_before = 0
+
+    def shrink_to_fit(self, unaffordable: Request) -> bool:
+        """Go on from a digest, if that is much shorter and the budget would then buy more work."""
+        for size in _DIGEST_SIZES if self._worker.conversation.messages else ():
+            notes = digest(self._session.state, self._worker, size)
+            shorter = 2 * self._fresh(notes).most_input < unaffordable.most_input
+            if shorter and self._can_go_on_from(notes, turns=2):
+                self._session.emit(events.Compacted(self._worker.id, notes, "budget"))
+                return True
+        return False
+
+    def start_afresh(self, problem: str, reason: Literal["too_long", "history_refused"]) -> None:
+        """The server won't take the conversation, so go on from a digest."""
+        conversation = self._worker.conversation
+        fruitless = reason == "history_refused" and conversation.exchanges == 1
+        self._fruitless_starts = self._fruitless_starts + 1 if fruitless else 0
+        if not conversation.messages or self._fruitless_starts > _MOST_FRUITLESS_STARTS:
+            raise Stop("error", problem)
+        size = min(conversation.tokens, 20_000) if reason == "too_long" else 20_000
+        notes = digest(self._session.state, self._worker, size)
+        self._session.emit(events.Compacted(self._worker.id, notes, reason))
+
+    async def wrap_up(self, stop: Stop) -> None:
+        """Get the worker's last words, from its whole conversation or else from a digest."""
+        order, state, worker = prompts.wrap_up(stop), self._session.state, self._worker
+        texts = [*prompts.unsent(worker), *unreported(state, worker)[-10:], order]
+        ways = [functools.partial(self._ask_for_words, texts, "wrap_up", _LAST_WORDS)]
+        bare = Preamble(self._assignment.preamble.model, order)
+        for size in _DIGEST_SIZES[1:]:
+            notes = [worker.job.goal[:size], digest(state, worker, size), order]
+            request = Request(bare, Conversation(), text_blocks([*filter(None, notes)]))
+            ways.append(functools.partial(self._ask, request, "wrap_up", _LAST_WORDS))
+        for ask in ways:
+            try:
+                failure = (await ask()).failure
+            except Stop:
+                continue
+            if not (failure and failure.kind in ("too_long", "crowded", "history")):
+                return
+
+    async def _ask_for_words(
+        self, texts: list[str], purpose: events.Purpose, appetite: Appetite
+    ) -> Reply:
+        """Forbidding tool calls loses the cache, so that is only for a model that won't be told."""
+        worker, preamble = self._worker, self._assignment.preamble
+
+        async def ask(mode: Mode) -> Reply:
+            request = Request(preamble, worker.conversation, worker.user_turn(texts), mode)
+            return await self._ask(request, purpose, appetite)
+
+        if self._payer.cached:
+            reply = await ask("words")
+            if not any(block["type"] == "tool_use" for block in reply.content):
+                return reply
+        return await ask("no_tools")
+
+    async def _ask(self, request: Request, purpose: events.Purpose, appetite: Appetite) -> Reply:
+        return await self._caller.ask(lambda: Order(request, purpose, appetite))
+
+    def _fresh(self, notes: str) -> Request:
+        history, opening = self._worker.conversation.afresh(), prompts.opening(self._worker, notes)
+        return Request(self._assignment.preamble, history, text_blocks(opening))
+
+    def _can_go_on_from(self, notes: str, turns: int) -> bool:
+        worst, likely = self._payer.quote(self._fresh(notes)).need(policy.LEAST_OUTPUT)
+        need = Need(worst + likely.scaled(turns - 1), likely.scaled(turns))
+        return not policy.lacking(need, self._purse())
+
+    def _purse(self) -> policy.Purse:
+        """The tenant's cap may be the nearer limit."""
+        purse = self._assignment.purse()
+        beyond_cap = max(purse.unspent.nano_usd - self._payer.cap_left, 0)
+        if not beyond_cap:
+            return purse
+        out_of_reach = Amount(int(beyond_cap))
+        kept = purse.kept.beyond(out_of_reach)
+        return purse._replace(unspent=purse.unspent - out_of_reach, kept=kept)

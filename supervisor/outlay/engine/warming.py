@@ -1,0 +1,56 @@
+"""Keeps a worker's conversation in the cache while it waits for a tool, a child or a person."""
+
+import contextlib
+
+import anyio
+
+from outlay.engine.assignment import Assignment
+from outlay.engine.calling import ONE_TOKEN
+from outlay.engine.payment import CACHE_SECONDS, Order, Payer
+from outlay.engine.stops import Stop
+from outlay.model.request import Request
+from outlay.money import policy
+from outlay.money.prices import Tariff, Usage
+from outlay_protocol.budget import Amount
+
+_RENEW_AFTER = CACHE_SECONDS - 30
+_STEPS_FOR_THE_WORK = Amount(steps=20)
+"""A renewal is a step, so a run with few of those left makes none."""
+
+
+async def keep_warm(assignment: Assignment, payer: Payer) -> None:
+    worker, given_up_on = assignment.worker, None
+    turn = renewals = 0
+    while True:
+        while payer.busy or not payer.cached or payer.cached_at == given_up_on:
+            await payer.ended.next().wait()
+        cached_at = payer.cached_at
+        await anyio.sleep_until(cached_at + _RENEW_AFTER)
+        if payer.busy or payer.cached_at != cached_at:
+            continue
+        turn, renewals = worker.turns, 1 + renewals * (turn == worker.turns)
+        # A worker that has made its claim will most likely not be called again.
+        if not worker.claim and worth_renewing(assignment.tariff, payer.cached, renewals):
+            await _renew(assignment, payer)
+        given_up_on = cached_at
+
+
+def worth_renewing(tariff: Tariff, cached: int, renewals: int) -> bool:
+    """Nobody knows how long the wait is, so renewals may cost half of what a miss would."""
+    miss = tariff.cost(Usage(cache_write=cached)) - tariff.cost(Usage(cache_read=cached))
+    return 2 * renewals * tariff.cost(Usage(cache_read=cached, output=1)) < miss
+
+
+async def _renew(assignment: Assignment, payer: Payer) -> None:
+    """Send the last request again, if nothing has to wait or go short for it.
+
+    It asks for one token rather than none, which some servers refuse and none can stream.
+    """
+    session, worker = assignment.session, assignment.worker
+    request = Request.again(assignment.preamble, worker.conversation)
+    quote, purse = payer.quote(request), assignment.purse("renewal")
+    purse = purse._replace(unspent=purse.unspent - purse.held - _STEPS_FOR_THE_WORK)
+    outage = session.services.gateway.outages[request.model]
+    if not (session.paused or outage.failure or policy.lacking(quote.need(1), purse)):
+        with contextlib.suppress(Stop):
+            await payer.attempt(Order(request, "renewal", ONE_TOKEN), quote, 1, worker.turns)
