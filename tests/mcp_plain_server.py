@@ -21,7 +21,7 @@ def call(name, arguments):
             subprocess.Popen(["sleep", arguments["seconds"]], start_new_session=True)
         case "return":
             return arguments["result"]
-    facts = {"name": name, "env": dict(os.environ), "argv": sys.argv[2:]}
+    facts = {"name": name, "env": dict(os.environ), "argv": sys.argv[2:], "arguments": arguments}
     return {"content": [], "structuredContent": facts}
 
 

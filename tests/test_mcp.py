@@ -14,8 +14,10 @@ import pytest
 
 from command import outlay_command  # noqa: F401
 from outlay.mcp import connect, read_config
+from outlay.mcp.adapter import JsonSchema
 from outlay.testing import ScriptedModel, call
 from outlay_protocol.errors import UsageError
+from outlay_workers.contract import InvalidArguments
 from rig import by_part, part, requests_of, supervising, until
 from support import require
 from tool_calls import Caller, sleepers, unique_seconds, wait_until
@@ -151,6 +153,48 @@ async def test_names_are_valid_and_unique_and_reach_their_own_tool():
         call = Caller(tools)
         assert len({tool.name for tool in tools}) == 2 * len(names)
         assert [(await call(tool.name))["data"]["name"] for tool in tools] == 2 * names
+
+
+INTEGER = {"type": "integer"}
+
+
+async def test_the_server_gets_arguments_that_came_as_json_in_a_string_decoded():
+    schema = {"type": "object", "properties": {"n": INTEGER, "text": {"type": "string"}}}
+    async with calling(s=plain({"name": "t", "inputSchema": schema})) as call:
+        assert (await call("s__t", n="5", text="5"))["data"]["arguments"] == {"n": 5, "text": "5"}
+        errors = (await call("s__t", n="plenty"))["errors"]
+        assert errors == {"n": "'plenty' is not of type 'integer'"}
+
+
+@pytest.mark.parametrize(
+    ("field", "sent", "meant"),
+    [
+        ({"type": ["boolean", "null"]}, "true", True),
+        ({"type": ["string", "array"]}, "[1]", "[1]"),
+        ({}, "1", "1"),
+        ({"const": 1}, "1", 1),
+        ({"oneOf": [INTEGER, {"type": "array", "items": INTEGER}]}, '["1"]', [1]),
+        ({"anyOf": [INTEGER, {"type": "string"}]}, "1", "1"),
+        ({"allOf": [{"$ref": "#/properties/n"}]}, "1", 1),
+        ({"prefixItems": [{"type": "string"}], "items": INTEGER}, ["1", "2"], ["1", 2]),
+        ({"additionalProperties": INTEGER}, {"a": "1"}, {"a": 1}),
+        ({"$ref": "#"}, '{"it": {"n": "1"}, "other": "2"}', {"it": {"n": 1}, "other": "2"}),
+    ],
+)
+def test_the_schema_says_which_strings_are_decoded(field, sent, meant):
+    parameters = JsonSchema({"type": "object", "properties": {"n": INTEGER, "it": field}})
+    assert parameters.parse({"n": "1", "it": sent}) == {"n": 1, "it": meant}
+
+
+def test_references_that_loop_and_multiply_do_not_hold_up_decoding():
+    # The validator stops at the first branch, but decoding has to weigh them all.
+    twice = {n: [{"$ref": f"#/$defs/{(n + 1) % 40}"}] * 2 for n in range(40)}
+    definitions = {str(n): {"anyOf": [{}, *twice[n]]} for n in twice}
+    fields = {"n": INTEGER, "it": {"$ref": "#/$defs/0"}}
+    parameters = JsonSchema({"properties": fields, "$defs": definitions})
+    assert parameters.parse({"n": "1", "it": "1"}) == {"n": 1, "it": "1"}
+    with pytest.raises(InvalidArguments, match="integer"):
+        parameters.parse({"n": "[" * 50_000})
 
 
 async def test_arguments_are_validated_by_field():

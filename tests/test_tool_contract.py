@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import anyio
 import msgspec
@@ -155,6 +155,84 @@ async def test_paths_and_other_common_types_can_be_arguments():
     arguments = {"counts": {"1": "a", "2": "b"}, "price": "0.1", "colour": "red"}
     assert (await call("take", path="a.py", **arguments))["data"] == [".py", 3, "0.2", "RED", "o"]
     assert list((await call("take", path=1, **arguments))["errors"]) == ["path"]
+
+
+class Step(msgspec.Struct):
+    id: str
+    after: list[str] = []
+    steps: "list[Step]" = []
+
+
+class Count(msgspec.Struct, tag=True):
+    value: int
+
+
+class Label(msgspec.Struct, tag=True):
+    value: str
+
+
+def parsed_as(kind, value):
+    def take(it: kind): ...
+
+    return tool(take).parameters.parse({"it": value})["it"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "sent", "meant"),
+    [
+        (int, "5", 5),
+        (float, "5", 5.0),
+        (bool, "true", True),
+        (int | None, "null", None),
+        (Literal[1, 2], "2", 2),
+        (Literal["all"] | int, "5", 5),
+        (dict[str, int], '{"a": "1"}', {"a": 1}),
+        (tuple[str, int], ["1", "2"], ("1", 2)),
+        (Guest | None, '{"age": "3"}', Guest(3)),
+        (list[Step], '[{"id": "1"}]', [Step("1")]),
+        (
+            list[Step],
+            [{"id": "1", "steps": ['{"id": "2", "after": "[\\"1\\"]"}']}],
+            [Step("1", steps=[Step("2", ["1"])])],
+        ),
+        (
+            list[Count | Label],
+            [{"type": "Count", "value": "1"}, {"type": "Label", "value": "1"}],
+            [Count(1), Label("1")],
+        ),
+    ],
+)
+def test_an_argument_may_come_as_json_in_a_string(kind, sent, meant):
+    parsed = parsed_as(kind, sent)
+    assert (parsed, type(parsed)) == (meant, type(meant))
+
+
+@pytest.mark.parametrize("kind", [str, str | list[str], str | None, Any])
+@pytest.mark.parametrize("text", ['["a"]', "null", '"a"'])
+def test_a_string_stays_one_where_it_is_allowed(kind, text):
+    assert parsed_as(kind, text) == text
+    assert parsed_as(tuple[kind, int], [text, "1"]) == (text, 1)
+
+
+@pytest.mark.parametrize(
+    "text", ["plenty", "true", "1.5", "[1]", '"1"', "", "9" * 5000, "[" * 50_000], ids=len
+)
+def test_a_string_of_another_type_is_refused_as_a_string(text):
+    with pytest.raises(InvalidArguments) as refusal:
+        book.parameters.parse(STAY | {"rooms": text})
+    assert refusal.value.errors == {"rooms": "Expected `int`, got `str`"}
+
+
+async def test_a_decoded_argument_is_validated_and_fingerprinted_like_any_other():
+    call = Caller([book])
+    assert (await call("book", **STAY, rooms="0"))["errors"] == {"rooms": "Expected `int` >= 1"}
+    quoted, plain = (call.prepare("book", **STAY, rooms=rooms) for rooms in ("2", 2))
+    assert quoted.fingerprint == plain.fingerprint != ""
+
+
+def test_decoding_goes_only_so_deep():
+    with pytest.raises(InvalidArguments, match="got `str`"):
+        parsed_as(Step, '{"id": "a", "steps": [' * 100 + "]}" * 100)
 
 
 async def test_every_wrong_field_is_named_at_once():

@@ -11,6 +11,7 @@ import msgspec
 
 from outlay_protocol.errors import UsageError
 from outlay_workers.contract import InvalidArguments, ToolContext
+from outlay_workers.unquoting import unquoted
 
 
 class Parameters(Protocol):
@@ -50,9 +51,7 @@ class Signature:
         for name, parameter in self._parameters.items():
             if name in arguments:
                 try:
-                    parsed[name] = msgspec.convert(
-                        arguments[name], self._types[name], dec_hook=_to_path, str_keys=True
-                    )
+                    parsed[name] = self._read(name, arguments[name])
                 except msgspec.ValidationError as error:
                     errors[name] = str(error)
             elif parameter.default is parameter.empty:
@@ -62,6 +61,12 @@ class Signature:
         if errors:
             raise InvalidArguments(**errors)
         return parsed
+
+    def _read(self, name: str, value: Any) -> Any:
+        try:
+            return _convert(value, self._types[name])
+        except msgspec.ValidationError:
+            return _convert(unquoted({name: value}, self.schema)[name], self._types[name])
 
     def _schema(self) -> dict[str, Any]:
         schemas, definitions = msgspec.json.schema_components(
@@ -80,6 +85,10 @@ class Signature:
         return msgspec.json.decode(
             msgspec.json.encode(whole, enc_hook=os.fspath), type=dict[str, Any]
         )
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    return msgspec.convert(value, kind, dec_hook=_to_path, str_keys=True)
 
 
 def _path_schema(kind: type) -> dict[str, Any]:

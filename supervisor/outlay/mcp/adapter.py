@@ -19,6 +19,7 @@ from outlay_protocol.messages import Effect, ToolSpec
 from outlay_protocol.text import shorten
 from outlay_workers.contract import InvalidArguments, ToolError
 from outlay_workers.tools import AnyTool, Tool
+from outlay_workers.unquoting import unquoted
 
 _LONGEST_NAME = 64
 _MOST_ERRORS = 100
@@ -76,17 +77,23 @@ class JsonSchema:
             kind.check_schema(schema)
         except SchemaError:
             schema = {}
+        self._enforced = schema
         # The default registry would fetch any address that a `$ref` names.
         self._validator: Validator = kind(schema, registry=Registry())
 
     def parse(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            found = list(itertools.islice(self._validator.iter_errors(arguments), _MOST_ERRORS))
-        except Unresolvable:
-            found = []
-        if found:
+        if not self._errors(arguments):
+            return arguments
+        arguments = unquoted(arguments, self._enforced)
+        if found := self._errors(arguments):
             raise InvalidArguments(**dict(pair for error in found for pair in _by_field(error)))
         return arguments
+
+    def _errors(self, arguments: dict[str, Any]) -> list[ValidationError]:
+        try:
+            return list(itertools.islice(self._validator.iter_errors(arguments), _MOST_ERRORS))
+        except Unresolvable:
+            return []
 
 
 def _by_field(error: ValidationError) -> list[tuple[str, str]]:
