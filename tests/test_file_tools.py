@@ -462,3 +462,16 @@ async def test_changes_are_undone_by_swapping_their_sides(call, root):
     assert list(root.iterdir()) == []
     with pytest.raises(Forbidden):
         apply_change(root, FileChange("../a", None, b""))
+
+
+async def test_an_empty_search_suggests_reading(root, call):
+    put(root, {"notes/terms.txt": "Payment is due in a month.\n"})
+    in_file = await call("search_files", pattern="deadline", path="notes/terms.txt")
+    in_folder = await call("search_files", pattern="deadline", path="notes")
+    assert "Read notes/terms.txt with read_file" in in_file["next_action_hint"]
+    assert "list_files and then read them with read_file" in in_folder["next_action_hint"]
+    for result in (in_file, in_folder):
+        assert (result["status"], result["data"]) == ("success", [])
+        assert "fewer or other words" in result["next_action_hint"]
+        assert "Don't retry" not in result["next_action_hint"]
+    assert "Don't retry" in (await call("list_files", glob="*.py"))["next_action_hint"]

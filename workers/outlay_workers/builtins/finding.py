@@ -17,6 +17,7 @@ from outlay_workers.tools import tool
 
 PAGE_BYTES = LARGEST_DATA // 2
 _EXCERPT = 200
+_NOTHING = "Nothing matches, ignored and secret files aside."
 
 Offset = Annotated[int, Meta(ge=0)]
 
@@ -28,7 +29,8 @@ def list_files(
     """List the files under a folder, at any depth. A glob is like *.py."""
     with explained(path):
         workspace = Workspace(context.workspace)
-        return _page(map(workspace.name, walk(workspace, workspace.locate(path), glob)), offset)
+        names = map(workspace.name, walk(workspace, workspace.locate(path), glob))
+        return _page(names, offset, f"{_NOTHING} Don't retry: change the request.")
 
 
 def _check_pattern(call: Any) -> None:
@@ -45,7 +47,18 @@ def search_files(
     """Find lines in files by regular expression. Start it with (?i) to ignore case."""
     with explained(path):
         workspace = Workspace(context.workspace)
-        return _page(_search(workspace, workspace.locate(path), glob, re.compile(pattern)), offset)
+        start = workspace.locate(path)
+        lines = _search(workspace, start, glob, re.compile(pattern))
+        return _page(lines, offset, _after_empty_search(workspace, start))
+
+
+def _after_empty_search(workspace: Workspace, start: Path) -> str:
+    # Told only that nothing matches, a weak model concludes that the answer isn't there.
+    if start.is_file():
+        look = f"Read {workspace.name(start)} with read_file"
+    else:
+        look = "Find the likely files with list_files and then read them with read_file"
+    return f"{_NOTHING} It may be worded differently. {look}, or try fewer or other words."
 
 
 def _search(
@@ -72,7 +85,7 @@ def _excerpt(found: re.Match[str]) -> str:
     return "…" * (start > 0) + line[start:end] + "…" * (end < len(line))
 
 
-def _page(found: Iterator[str], offset: int) -> ToolResult:
+def _page(found: Iterator[str], offset: int, hint_if_empty: str) -> ToolResult:
     shown: list[str] = []
     total, room = 0, PAGE_BYTES
     try:
@@ -86,8 +99,7 @@ def _page(found: Iterator[str], offset: int) -> ToolResult:
     if total and not shown:
         raise InvalidArguments(offset=f"must be less than {total}, the number found")
     if not total:
-        hint = "Nothing matches, ignored and secret files aside. Don't retry: change the request."
-        return ToolResult([], next_action_hint=hint)
+        return ToolResult([], next_action_hint=hint_if_empty)
     if (end := offset + len(shown)) < total:
         hint = f"Narrow the request, or read on with offset={end}."
         return ToolResult(shown, total_matches=total, is_complete=False, next_action_hint=hint)
