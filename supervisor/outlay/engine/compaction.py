@@ -11,6 +11,7 @@ CONTEXT_SHARE = 0.65
 SMALLEST_WORTH_SUMMARISING = 50_000
 """In tokens. A summary loses detail, which a small saving doesn't make up for."""
 TYPICAL_SUMMARY = 2_000
+_TYPICAL_REPLY = 1_000
 _FEWEST_TURNS_TO_SAVE_ON = 10
 
 
@@ -46,12 +47,12 @@ class Outlook:
 
     def _last_chance(self, left: Amount, output: int, rivals: int) -> bool:
         """Whether after one more turn, the hold for a cache miss may be more than is left."""
-        conversation, last = self._conversation, self._conversation.last_usage.output
-        growth = max(conversation.longest_exchange, self._unsent + last)
+        conversation = self._conversation
+        growth = max(conversation.longest_results, self._unsent) + _TYPICAL_REPLY
         if self._history < max(growth, 3 * TYPICAL_SUMMARY):  # A fresh one would be no shorter.
             return False
         hold = Quote(self._tariff, conversation.tokens + self._new + growth, True).worst(output)
-        spent_by_then = self._turn(max(last, TYPICAL_SUMMARY // 2)).scaled(rivals)
+        spent_by_then = self._turn(_TYPICAL_REPLY).scaled(rivals)
         return (left - spent_by_then).lacks(hold) in ("usd", "tokens")
 
     def _turn(self, output: int) -> Amount:

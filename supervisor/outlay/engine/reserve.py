@@ -6,12 +6,11 @@ from outlay.engine.session import Session
 from outlay.model.request import BYTES_PER_TOKEN
 from outlay.money import policy
 from outlay.money.quote import Quote
-from outlay_protocol.budget import Amount
+from outlay_protocol.budget import NOTHING, Amount
 
 _TYPICAL_RESULT = 2_000
 """In bytes, like the next."""
 _PREAMBLE = 2_000
-_CLOSING_OUTPUT = 2_000
 _VERIFYING_OUTPUT = 2_000
 _READ_TO_VERIFY = 4_000
 """In tokens."""
@@ -22,13 +21,13 @@ def reserve_for(session: Session, results: Sequence[str | None]) -> Amount:
     state, tariff = session.state, session.tariff(session.settings.model)
     sizes = (len(result.encode()) if result else _TYPICAL_RESULT for result in results)
     brief = _PREAMBLE + len(state.task.encode()) + sum(sizes)
-    # A plan of one part has no closing call, and is either wrapped up or verified.
-    cost = Quote(tariff, brief, caching=False).worst(_CLOSING_OUTPUT)
-    if session.settings.verify:
-        prompt = brief // BYTES_PER_TOKEN + _READ_TO_VERIFY
-        verifying = Quote(tariff, prompt, caching=True).worst(_VERIFYING_OUTPUT)
-        cost = cost + verifying if len(results) > 1 else cost.combine(max, verifying)
-    return policy.reserve(cost, state.limits.amount)
+    closing = Quote(tariff, brief, caching=False).worst(policy.LEAST_OUTPUT)
+    prompt = brief // BYTES_PER_TOKEN + _READ_TO_VERIFY
+    verifying = Quote(tariff, prompt, caching=True).worst(_VERIFYING_OUTPUT)
+    if len(results) == 1:  # It needs no closing call, and is either wrapped up or verified.
+        verifying = verifying.beyond(closing)
+    verifying = verifying if session.settings.verify else NOTHING
+    return policy.reserve(closing, verifying, state.limits.amount)
 
 
 def keep_reserve(session: Session) -> None:

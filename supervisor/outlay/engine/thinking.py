@@ -32,7 +32,7 @@ class Thinker:
 
     async def think(self) -> None:
         """Take one turn. A usable reply leaves the worker with calls to make, or with a claim."""
-        await self._shrinker.summarise_if_due(self._appetite().wanted)
+        await self._shrinker.summarise_if_due(max(2 * self._worker.cut_at, policy.LEAST_OUTPUT))
         urging = self._order_to_submit()
         try:
             reply = await self._caller.ask(lambda: self._compose(urging))

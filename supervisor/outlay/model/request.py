@@ -60,8 +60,8 @@ class Conversation:
     """The same, but estimated where it wasn't reported."""
     opening_tokens: int = 0
     """The smallest first prompt that was reported, in this or the ones that it replaced."""
-    longest_exchange: int = 0
-    """The most that one exchange has added to the bound on a prompt."""
+    longest_results: int = 0
+    """In bytes, those of one turn."""
     last_usage: Usage = field(default_factory=Usage)
     call_ids: set[str] = field(default_factory=set)
 
@@ -79,7 +79,7 @@ class Conversation:
     ) -> None:
         asked, said = _message("user", user), _message("assistant", assistant)
         if self.messages:
-            self.longest_exchange = max(self.longest_exchange, len(asked) + usage.output)
+            self.longest_results = max(self.longest_results, len(asked))
         elif usage.prompt:
             self.opening_tokens = min(self.opening_tokens or usage.prompt, usage.prompt)
         self.messages += asked, said

@@ -9,6 +9,7 @@ from outlay_protocol.budget import Amount, Part
 
 PLANNER_SHARE = 0.15
 LARGEST_RESERVE = 0.15
+_USUAL_RESERVE = 0.05
 _KEPT_FROM_PLANNER = 2 / 3
 _FLOOR_SHARE = 0.25
 _LEAST_FLOOR = Amount(steps=2, tool_calls=1)
@@ -104,10 +105,14 @@ def split(amount: Amount, weights: Mapping[str, float]) -> dict[str, Amount]:
     }
 
 
-def reserve(closing: Amount, limit: Amount) -> Amount:
-    """What closing and verifying will cost, unless that would crowd out the work."""
-    most = limit.scaled(LARGEST_RESERVE)
-    return closing.within(Amount(most.nano_usd, most.tokens, limit.steps // 2))
+def reserve(closing: Amount, verifying: Amount, limit: Amount) -> Amount:
+    """What they will cost, unless that would crowd out the work. Verifying gives way first."""
+
+    def cut(cost: Amount, share: float) -> Amount:
+        most = limit.scaled(share)
+        return cost.within(Amount(most.nano_usd, most.tokens, limit.steps // 2))
+
+    return cut(closing, LARGEST_RESERVE).combine(max, cut(closing + verifying, _USUAL_RESERVE))
 
 
 def reserve_time(seconds_left: float) -> float:
