@@ -109,14 +109,15 @@ async def run_with_events(model, /, budget=None, task="Do the task.", **options)
 
 async def assert_sound(supervisor, model, result, budget):
     """What must hold of every run, by the model's own bill."""
-    spent, limit = result.spent, budget.amount
+    state = await supervisor.journal.state(result.run_id)
+    spent, limit = result.spent, state.limits.amount
+    assert all(state.limits.total(name) == total for name, total in budget.stated.items())
     assert result.answer.strip()
     assert spent.usd - spent.unconfirmed_usd - 1e-9 <= model.usd <= spent.usd + 1e-9
     assert spent.usd <= budget.usd
     assert model.tokens <= spent.tokens <= limit.tokens
     assert model.calls <= spent.steps <= limit.steps
     assert spent.tool_calls <= limit.tool_calls
-    state = await supervisor.journal.state(result.run_id)
     assert not state.ledger.holds
     assert state.ledger.run.free + state.ledger.run.spent == limit
     assert (await supervisor.tenants.get(state.tenant)).held_usd == 0

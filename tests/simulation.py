@@ -162,7 +162,7 @@ class World:
                 tenant = await supervisor.tenants.get("default")
                 assert abs(tenant.spent_usd - result.spent.usd) < 1e-9
                 assert tenant.spent_usd <= (self.tenant_cap or 1e9)
-                assert result.spent.seconds <= self.budget.seconds + 1
+                assert result.spent.seconds <= run.state.limits.seconds + 1
                 places = supervisor._open.services.pool.places
                 assert places._free == places.size
         return result

@@ -9,7 +9,7 @@ import httpx2
 import pytest
 
 from outlay import Budget, Supervisor, UsageError
-from outlay.model.gateway import MOST_ATTEMPTS
+from outlay.engine.calling import MOST_CHARGED_ATTEMPTS
 from outlay.model.reply import Reply as StreamedReply
 from outlay.testing import Reply, ScriptedModel, call
 from rig import (

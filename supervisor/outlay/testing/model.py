@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _MESSAGES = "/v1/messages"
 _COUNT_TOKENS = "/v1/messages/count_tokens"
 _MOST_REFUSALS_KEPT = 100
+_TIMEOUTS = (408, 504, 524)
 
 
 class ScriptedModel:
@@ -51,7 +52,9 @@ class ScriptedModel:
         self.context_window = context_window
         self.delta_size = delta_size
         self.requests: list[Request] = []
-        """Every request that was well formed, in order of arrival."""
+        """Every request that was well formed, in order of arrival, apart from renewals."""
+        self.renewals = 0
+        """How many requests only kept a prompt in the cache. The script doesn't see those."""
         self.refused: list[str] = []
         """Why each of the others was refused, and any error that the script raised."""
         self._keep_requests = keep_requests
@@ -99,6 +102,9 @@ class ScriptedModel:
             return self._refuse(str(refusal), refusal.status)
         if path == _COUNT_TOKENS:
             return wire.plain({"input_tokens": prompt.tokens})
+        if body["max_tokens"] <= 1 and prompt.breakpoints:
+            self.renewals += 1
+            return self._perform(Request(body), prompt, Reply())
         request = self._record(body)
         try:
             reply = await self._director.reply_to(request)
@@ -109,6 +115,7 @@ class ScriptedModel:
             # Left to rise, the SDK would report it as a connection error, and retry.
             logging.getLogger(__name__).exception("The script failed on %r", request)
             return self._refuse(f"The script raised {error!r}", 400)
+        response.headers["request-id"] = f"req_{prompt.fingerprint}{request.attempt}"
         is_pinging = response.status == 200 and body.get("stream")
         response.wait = self.latency + (0 if is_pinging else reply.delay)
         return response
@@ -124,7 +131,7 @@ class ScriptedModel:
             rules.check_tools(body)
             rules.check_messages(body["messages"])
             if generating:
-                rules.check_max_tokens(body)
+                rules.check_output(body)
             prompt = Prompt(body)
         except KeyError as missing:
             raise Refused(f"{missing.args[0]}: field required") from None
@@ -150,10 +157,12 @@ class ScriptedModel:
         if reply.fault == "unreachable":
             raise wire.Unreachable
         if reply.status:
-            if reply.status == 408 or (reply.status >= 500 and reply.status != 529):
+            if reply.status in _TIMEOUTS:
                 self._generate(request, prompt, reply)
             reason = reply.text or f"Scripted error {reply.status}"
             return wire.failure(reply.status, reason, reply.error_code, reply.retry_after)
+        if reply.fault == "overloaded":
+            return wire.overloaded(streaming=bool(request.body.get("stream")))
         message, output = self._generate(request, prompt, reply)
         if reply.fault == "drop":
             return wire.Response(None)

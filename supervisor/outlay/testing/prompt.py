@@ -18,6 +18,7 @@ _MESSAGE_TOKENS = 3
 _MOST_BREAKPOINTS = 4
 _LOOKBACK_BLOCKS = 20
 _SHORTEST_CACHED = 1_024
+_OTHER_SHORTEST_CACHED = {"-5-5": 512, "haiku-4-5": 4_096}
 _LIFETIMES = {"5m": 300, "1h": 3_600}
 _MOST_REMEMBERED = 20_000
 
@@ -59,6 +60,8 @@ class Prompt:
         """The lifetime asked for, by index in `prefixes`."""
         self._history = hashlib.sha256()
         self._setting: str = body["model"]
+        others = (n for part, n in _OTHER_SHORTEST_CACHED.items() if part in body["model"])
+        self.shortest_cached = next(others, _SHORTEST_CACHED)
 
         for tool in body.get("tools") or ():
             self._read(tool)
@@ -140,12 +143,13 @@ class Cache:
         now, read = anyio.current_time(), 0
         for end in prompt.breakpoints:
             for prefix in prompt.prefixes[max(0, end - _LOOKBACK_BLOCKS) : end + 1]:
-                if self._expiries.get(prefix, now) > now:
+                if (expiry := self._expiries.get(prefix, now)) > now:
                     read = max(read, prefix.tokens)
+                    remember(self._expiries, prefix, max(expiry, now + _LIFETIMES["5m"]))
         cached, written = read, dict.fromkeys(_LIFETIMES, 0)
         for end, lifetime in prompt.breakpoints.items():
             prefix = prompt.prefixes[end]
-            if prefix.tokens >= _SHORTEST_CACHED:
+            if prefix.tokens >= prompt.shortest_cached:
                 remember(self._expiries, prefix, now + _LIFETIMES[lifetime])
                 written[lifetime] += max(0, prefix.tokens - cached)
                 cached = max(cached, prefix.tokens)

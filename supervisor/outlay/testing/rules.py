@@ -7,6 +7,9 @@ from operator import itemgetter
 from outlay.testing.script import Json, blocks, tool_choice
 
 _LARGEST_MAX_TOKENS = 128_000
+_SMALLER_MAX_TOKENS = {"-4-5": 64_000}
+_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+_FEWER_EFFORTS = {"haiku-4-5": (), "sonnet-4-5": (), "-4-6": ("low", "medium", "high", "max")}
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 
 
@@ -16,10 +19,17 @@ class Refused(Exception):
         self.status = status
 
 
-def check_max_tokens(body: Json) -> None:
-    limit = body["max_tokens"]
-    if type(limit) is not int or not 1 <= limit <= _LARGEST_MAX_TOKENS:
-        raise Refused(f"max_tokens: must be from 1 to {_LARGEST_MAX_TOKENS}, not {limit!r}")
+def check_output(body: Json) -> None:
+    model, limit = body["model"], body["max_tokens"]
+    least = 1 if body.get("stream") else 0
+    if type(limit) is not int or limit < least:
+        raise Refused(f"max_tokens: must be a whole number, {least} or more, not {limit!r}")
+    most = next((n for part, n in _SMALLER_MAX_TOKENS.items() if part in model), _LARGEST_MAX_TOKENS)
+    if limit > most:
+        raise Refused(f"max_tokens: {limit} > {most}, the most that this model can write")
+    efforts = next((some for part, some in _FEWER_EFFORTS.items() if part in model), _EFFORTS)
+    if (effort := (body.get("output_config") or {}).get("effort")) not in (None, *efforts):
+        raise Refused(f"output_config.effort: this model does not take {effort!r}")
 
 
 def check_tools(body: Json) -> None:
@@ -39,6 +49,7 @@ def check_messages(messages: list[Json]) -> None:
     if messages[-1]["role"] == "assistant":
         raise Refused("messages: this model does not support prefill; end with a user message")
     unanswered: list[str] = []
+    called: list[str] = []
     index = 0
     # The API reads neighbouring messages of one role as a single turn.
     for role, neighbours in groupby(messages, itemgetter("role")):
@@ -56,13 +67,18 @@ def check_messages(messages: list[Json]) -> None:
         if sorted(leading) != unanswered:
             raise Refused(f"{where}: must start with one tool_result for each of {unanswered}")
         unanswered = sorted(block["id"] for block in turn if block["type"] == "tool_use")
+        called += unanswered
+    if len(set(called)) < len(called):
+        raise Refused("messages: tool_use ids must be unique")
 
 
 def _content(message: Json, index: int) -> list[Json]:
     content = blocks(message["content"])
     if not content:
         raise Refused(f"messages.{index}: content must not be empty")
+    # A reply may open with white space, and is accepted back as it came.
+    blank = "" if message["role"] == "assistant" else None
     for block in content:
-        if block["type"] == "text" and not block["text"].strip():
+        if block["type"] == "text" and not block["text"].strip(blank):
             raise Refused(f"messages.{index}: text must not be empty or only whitespace")
     return content

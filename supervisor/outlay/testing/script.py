@@ -2,16 +2,19 @@
 
 import inspect
 import json
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, get_args
 
 Json = dict[str, Any]
-Fault = Literal["cut", "eof", "error", "stall", "drop", "unreachable"]
+Fault = Literal["cut", "eof", "error", "stall", "drop", "unreachable", "overloaded"]
 
 _QUOTED_RESULTS = 3
 _LONGEST_QUOTE = 1_000
+_ASKS_FOR_WORDS = re.compile(r"(?i)\bwithout tools\b")
+_OTHER_SUBTASKS = re.compile(r"^Other workers have these subtasks:(\n- .*)*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,11 @@ class Request:
         self.messages: list[Json] = body["messages"]
         self.opening = _text(self.messages[0]["content"])
         self.tools: list[str] = [tool["name"] for tool in body.get("tools") or ()]
-        self.may_call = bool(self.tools) and tool_choice(body) != "none"
         self.turn = sum(message["role"] == "assistant" for message in self.messages)
+        self.can_call = bool(self.tools) and tool_choice(body) != "none"
+        """The API would let a tool call through."""
+        told_not_to = self.turn and any(map(_ASKS_FOR_WORDS.search, self.notes[-1:]))
+        self.may_call = self.can_call and not told_not_to
         self.attempt = 0
         """How many earlier requests had the same `opening`, `turn` and `may_call`."""
 
@@ -114,7 +120,7 @@ class Director:
         reply = Reply(answer) if isinstance(answer, str) else answer
         if not isinstance(reply, Reply):
             raise TypeError(f"A script must give a Reply, a string or None, not {reply!r}.")
-        if reply.calls and not request.may_call:
+        if reply.calls and not request.can_call:
             # The API never lets such a call through, however much the model wants it.
             return replace(reply, calls=(), text=reply.text or _excerpt(request))
         return reply
@@ -138,11 +144,12 @@ def _is_work(request: Request) -> bool:
 
 async def _follow(script: Script | None, request: Request) -> Answer:
     if isinstance(script, Mapping):
-        present = [phrase for phrase in script if phrase in request.opening]
+        own = _OTHER_SUBTASKS.sub("", request.opening)
+        present = [phrase for phrase in script if phrase in own]
         if not present:
             return None
         # Of "part 1" and "part 10" in the same place, the longer one is meant.
-        script = script[min(present, key=lambda p: (request.opening.find(p), -len(p)))]
+        script = script[min(present, key=lambda p: (own.find(p), -len(p)))]
     if script is None or isinstance(script, Reply | str):
         return script
     if callable(script):

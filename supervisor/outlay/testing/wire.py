@@ -13,6 +13,7 @@ FOREVER = math.inf
 
 _LONGEST_PING_GAP = 1.0
 _FEWEST_PINGS = 10
+_EVENT_STREAM = "text/event-stream; charset=utf-8"
 _ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -57,6 +58,14 @@ def failure(
     return response
 
 
+def overloaded(*, streaming: bool) -> Response:
+    """An error that comes before any content, though a stream has had its 200 by then."""
+    if not streaming:
+        return failure(529, "Overloaded")
+    error = _event(**_error(529, "Overloaded", None))
+    return Response(200, [error], {"content-type": _EVENT_STREAM})
+
+
 def unstreamed(message: Json, reply: Reply) -> Response:
     body = json.dumps(message).encode()
     half = body[: len(body) // 2]
@@ -89,7 +98,7 @@ def streamed(message: Json, blocks: list[Block], reply: Reply, delta_size: int |
             rest = [*events, _event("message_delta", delta=stop, usage=counts)]
             rest.append(_event("message_stop"))
     body = chain([_event("message_start", message=opening)], _pings(reply.delay), rest)
-    headers = {"content-type": "text/event-stream; charset=utf-8"}
+    headers = {"content-type": _EVENT_STREAM}
     return Response(200, body, headers, breaks=reply.fault == "cut")
 
 
