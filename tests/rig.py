@@ -1,5 +1,6 @@
 """A supervisor on a scripted model, and the tools and scripts that many tests use."""
 
+import re
 from contextlib import asynccontextmanager
 
 import anyio
@@ -45,9 +46,12 @@ def job(steps, key="k", size=100, thinking=20):
     """A script that looks up `steps` different things, and then answers."""
 
     def script(request):
-        if request.turn >= steps:
+        # After a summary or a digest, it goes on from the last fact that its notes hold.
+        noted = re.findall(rf"fact about {key} (\d+)\.", request.opening)
+        done = max(map(int, noted), default=-1) + 1 + request.turn
+        if done >= steps:
             return f"answer {key}"
-        arguments = {"query": f"{key} {request.turn}", "size": size}
+        arguments = {"query": f"{key} {done}", "size": size}
         return Reply(calls=[("lookup", arguments)], thinking=thinking)
 
     return script
@@ -55,6 +59,17 @@ def job(steps, key="k", size=100, thinking=20):
 
 def runaway(key="k", **options):
     return job(10**9, key, **options)
+
+
+def noting_facts(script):
+    """A model's whole script, whose summaries and last words are the latest fact that it saw."""
+
+    def whole(request):
+        if request.may_call:
+            return script(request)
+        return (re.findall(r"fact about \w+ \d+\.", str(request.messages)) or ["Nothing."])[-1]
+
+    return whole
 
 
 def long_job(steps, size):
@@ -111,7 +126,7 @@ async def assert_sound(supervisor, model, result, budget):
     """What must hold of every run, by the model's own bill."""
     state = await supervisor.journal.state(result.run_id)
     spent, limit = result.spent, state.limits.amount
-    assert all(state.limits.total(name) == total for name, total in budget.stated.items())
+    assert all(state.limits.total(name) == pytest.approx(n) for name, n in budget.stated.items())
     assert result.answer.strip()
     assert spent.usd - spent.unconfirmed_usd - 1e-9 <= model.usd <= spent.usd + 1e-9
     assert spent.usd <= budget.usd

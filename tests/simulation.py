@@ -10,6 +10,7 @@ import sqlite3
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from typing import get_args
 from unittest import mock
 
 import anyio
@@ -18,29 +19,37 @@ import trio.testing
 
 from outlay import Budget, Decision, Journal, Supervisor, tool
 from outlay.testing import Reply, ScriptedModel, call
+from outlay.testing.script import Fault
 from outlay.transports.tasks import TaskLink
+from outlay_protocol.budget import PARTS
 from rig import assert_sound, lookup
 
 MOST_SESSIONS = 12
+ROOMS = []
 FAULTS = [
-    *({"fault": fault} for fault in ("cut", "eof", "error", "stall", "drop", "unreachable")),
-    *({"status": status} for status in (429, 500, 529)),
+    *({"fault": fault} for fault in get_args(Fault)),
+    *({"status": status} for status in (429, 500, 504, 529)),
+    {"status": 400, "text": "The text before this thinking changed"},
     {"status": 429, "retry_after": 20},
     {"stop_reason": "pause_turn"},
     {"stop_reason": "model_context_window_exceeded"},
     {"thinking": 6_000},
+    {"thinking": 40_000},
+    {"text": "Again. " * 2_000, "stop_reason": "max_tokens"},
 ]
 
 
 class World:
     def __init__(self, seed):
+        self.seed = seed
         self.dice = dice = random.Random(seed)
         self.fault_rate = dice.choice([0, 0.1, 0.3])
         self.finish_rate = dice.choice([0.02, 0.3, 0.6])
+        usd = dice.choice([0.06, 0.15, 0.5, 2])
         self.budget = Budget(
-            usd=dice.choice([0.06, 0.15, 0.5, 2]),
+            usd=usd,
             tokens=dice.choice([None, None, 40_000]),
-            steps=dice.choice([3, 10, 25]),
+            steps=dice.choice([3, 10, 25, None if usd < 1 else 40]),
             tool_calls=dice.choice([None, None, 4]),
             deadline=dice.choice([None, None, 60]),
         )
@@ -69,9 +78,11 @@ class World:
     def respond(self, request):
         dice = self.dice
         if dice.random() < self.fault_rate:
-            return Reply("lost", **dice.choice(FAULTS))
+            return Reply(**{"text": "lost"} | dice.choice(FAULTS))
         if dice.random() < 0.01:
             return dice.choice([Reply(""), Reply(status=400), Reply("no", stop_reason="refusal")])
+        if dice.random() < 0.05:  # A model doesn't always do as it is told.
+            return "Let me see." if request.may_call else Reply(calls=[self.tool_call()])
         if not request.may_call:
             return Reply("notes", delay=dice.random())
         if "submit_plan" in request.tools:
@@ -163,9 +174,22 @@ class World:
                 assert abs(tenant.spent_usd - result.spent.usd) < 1e-9
                 assert tenant.spent_usd <= (self.tenant_cap or 1e9)
                 assert result.spent.seconds <= run.state.limits.seconds + 1
+                self.assert_no_room_was_left(run.state, result, tenant)
                 places = supervisor._open.services.pool.places
                 assert places._free == places.size
         return result
+
+    def assert_no_room_was_left(self, state, result, tenant):
+        """A limit that ends a run was stated, and is all but used."""
+        limit, spent = result.stop_reason, result.spent
+        if limit not in (*PARTS, "deadline", "tenant"):
+            return
+        if limit == "tenant":
+            total, used = self.tenant_cap, tenant.spent_usd
+        else:
+            total = self.budget.stated[limit]
+            used = getattr(spent, "seconds" if limit == "deadline" else limit)
+        ROOMS.append((limit, total, used, self.seed))
 
     async def live(self):
         async with Journal(":memory:") as journal:
@@ -186,7 +210,8 @@ class World:
                 for request in await journal.mail.approvals():
                     await journal.mail.decide(request.id, self.decide(request))
                 if result.status == "partial" and self.dice.random() < 0.3:
-                    more = {"usd": self.budget.usd * 1.5, "steps": self.budget.steps + 5}
+                    steps = self.budget.steps
+                    more = {"usd": self.budget.usd * 1.5, "steps": steps and steps + 5}
                     self.budget = Budget(**{**stated(self.budget), **more})
                 elif not crashed and result.status not in ("cancelled", "waiting"):
                     break

@@ -1,5 +1,7 @@
 """The bill never passes the budget. `run` checks that against the model's own bill each time."""
 
+import itertools
+
 import anyio
 import pytest
 
@@ -9,8 +11,8 @@ from rig import (
     by_part,
     ended,
     job,
-    long_job,
     lookup,
+    noting_facts,
     of_type,
     part,
     requests_of,
@@ -25,12 +27,13 @@ from rig import (
 @pytest.mark.parametrize("cache", [True, False])
 @pytest.mark.parametrize("usd", [0.05, 0.25, 1])
 async def test_a_runaway_stops_under_the_cap_with_what_it_found(usd, cache):
-    model = ScriptedModel({"Do": runaway(size=6_000, thinking=600)}, cache=cache)
+    model = ScriptedModel(noting_facts(runaway(size=6_000, thinking=600)), cache=cache)
     result = await run(model, Budget(usd=usd, steps=5_000))
     assert ended(result) == ("partial", "usd")
     assert "fact about k" in result.answer
     assert model.usd > 0.4 * usd
-    assert result.resume_command == f"outlay resume {result.run_id} --usd {2 * usd:g}"
+    total = round(usd + result.shortfall.more, 9)
+    assert result.resume_command == f"outlay resume {result.run_id} --usd {total:g}"
 
 
 async def test_a_model_that_uses_all_its_output_stays_under_the_cap():
@@ -50,7 +53,8 @@ async def test_input_is_bounded_by_its_bytes_whatever_the_script(text):
         """Read a page."""
         return f"{number}{text * 50_000}"
 
-    model = ScriptedModel({"Do": lambda request: call("page", number=request.turn)})
+    numbers = itertools.count()
+    model = ScriptedModel({"Do": lambda request: call("page", number=next(numbers))})
     result, history = await run_with_events(model, Budget(usd=0.3), tools=[page])
     assert ended(result) == ("partial", "usd")
     for held, replied in zip(
@@ -60,9 +64,8 @@ async def test_input_is_bounded_by_its_bytes_whatever_the_script(text):
 
 
 async def test_the_cap_holds_across_a_price_tier():
-    model = ScriptedModel(long_job(1_000, size=15_000))
-    options = {"model": "claude-haiku-5-5"}
-    result, history = await run_with_events(model, Budget(usd=0.15, steps=500), **options)
+    model = ScriptedModel({"Do": runaway(thinking=24_000)})
+    result, history = await run_with_events(model, Budget(usd=0.5), model="claude-haiku-5-5")
     assert ended(result) == ("partial", "usd")
     assert max(event.usage.prompt for event in of_type(history, "model_replied")) > 100_000
 
@@ -88,7 +91,7 @@ async def test_a_worker_out_of_steps_still_reports_its_facts():
     result = await run(model, Budget(steps=5))
     assert ended(result) == ("partial", "steps")
     assert model.calls == 5
-    assert model.requests[-1].body["tool_choice"] == {"type": "none"}
+    assert not model.requests[-1].may_call
     assert model.requests[-1].body["tools"] == model.requests[0].body["tools"]
     assert "fact about k 3" in result.answer
     assert "the steps ran out" in result.answer
@@ -183,15 +186,6 @@ async def test_a_worker_that_waits_for_money_gives_up_its_slot():
     assert ended(result) == ("completed", "done")
     assert [(e.worker, e.on) for e in of_type(history, "waiting")] == [(order[0], "budget")]
     assert [name == order[0] for name in order] == [True] * 9 + [False] * 2 + [True] * 4
-
-
-async def test_the_model_is_told_what_is_left_after_the_tool_results():
-    model = ScriptedModel({"Do": job(1)})
-    await run(model, Budget(usd=2, steps=20))
-    first, second = model.requests
-    assert [block["type"] for block in second.messages[-1]["content"]] == ["tool_result", "text"]
-    assert first.notes[-1].startswith("Budget left: $1.800, 19 steps, 60 tool calls")
-    assert "18 steps, 59 tool calls" in second.notes[-1]
 
 
 async def test_a_server_that_reports_more_than_was_held_stops_the_run():

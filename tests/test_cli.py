@@ -27,7 +27,7 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(outlay):
     model = outlay.serve(ScriptedModel(script, plan=[part("a")]))
     ran = outlay("run", "Find the code.", "--usd", "9", "--usd", "$2")
     assert (ran.code, ran.out) == (0, "It is 7. [red]\\x1b]0;x\\x07\n")
-    assert "Budget: $2, 200,000,000 tokens, 200 steps, 600 tool calls, 1h." in ran.err
+    assert "Budget: $2, 5h34m." in ran.err
     assert "will park at any call of shell" in ran.err
     assert all(word in ran.err for word in ("allocated", "spent", "reclaimed", "16686/trace/"))
     assert "\x1b" not in ran.err
@@ -132,7 +132,7 @@ def test_a_run_is_listed_shown_topped_up_and_pruned(outlay):
     outlay.serve(ScriptedModel(appending(6)))
     first = outlay("run", "Do it.", *ALONE, "--tools", UNRULY, "--steps", "4", "--json")
     run_id = first.json["run_id"]
-    assert (first.code, first.json["resume_command"]) == (3, f"outlay resume {run_id} --steps 8")
+    assert (first.code, first.json["resume_command"]) == (3, f"outlay resume {run_id} --steps 11")
     second = outlay(*first.json["resume_command"].split()[1:], "--steps", "20", "--json")
     assert (second.code, outlay.lines("log")) == (0, [f"n{n}" for n in range(6)])
     (listed,) = outlay("runs", "--json").json

@@ -99,17 +99,17 @@ async def test_a_slow_call_keeps_its_hold(server):
         await tenants.set("acme", usd=0.05)
         await reserve(tenants, "acme", 5 * CENT)
         await anyio.sleep(3.5)
-        assert (await reserve(other, "acme", CENT))[1] == Grant(None, may_free_up=True)
+        assert (await reserve(other, "acme", CENT))[1] == Grant(None, True, unspent=5 * CENT)
 
 
 def test_a_hold_that_is_not_renewed_is_spent_until_it_is_settled(monkeypatch):
     account, now = Account(cap=10), time.time()
     account.reserve("a", 4, 4, until=now + 30)
     account.reserve("b", 6, 6, until=now + 30)
-    assert account.reserve("c", 1, 1, now) == Grant(None, may_free_up=True)
+    assert account.reserve("c", 1, 1, now) == Grant(None, may_free_up=True, unspent=10)
     monkeypatch.setattr(time, "time", lambda: now + 31)
     assert account.totals() == (10, 0)
-    assert account.reserve("c", 1, 1, now) == Grant(None, may_free_up=False)
+    assert account.reserve("c", 1, 1, now) == Grant(None, may_free_up=False, unspent=0)
     account.settle("a", 1)
     monkeypatch.setattr(time, "time", lambda: now + 2 * 86_400)
     account.tidy()

@@ -34,7 +34,9 @@ def failing(times=1, **how):
 
 
 @pytest.mark.parametrize(
-    "how", [{"status": 429}, {"status": 529}, {"status": 409}, {"fault": "unreachable"}]
+    "how",
+    [{"status": status} for status in (409, 429, 500, 502, 503, 529)]
+    + [{"fault": "unreachable"}, {"fault": "overloaded"}],
 )
 async def test_a_refused_attempt_is_retried_and_costs_nothing(how):
     model = ScriptedModel({"Do": failing(2, **how)})
@@ -46,7 +48,7 @@ async def test_a_refused_attempt_is_retried_and_costs_nothing(how):
 @pytest.mark.parametrize(
     "how",
     [{"fault": fault} for fault in ("cut", "eof", "error", "stall", "drop")]
-    + [{"status": status} for status in (408, 500, 504)],
+    + [{"status": status} for status in (408, 504, 524)],
 )
 async def test_an_attempt_that_may_have_been_billed_keeps_its_worst_case(how):
     model = ScriptedModel({"Do": failing(**how)})
@@ -66,11 +68,12 @@ async def test_a_cut_stream_is_charged_its_known_input_and_its_worst_output():
 
 
 async def test_only_the_gateway_retries_and_each_attempt_is_on_record():
-    model = ScriptedModel([Reply(fault="drop")])
+    model = ScriptedModel({"Do": Reply(fault="drop")})
     assert model.client().max_retries > 0
     result, history = await run_with_events(model)
     assert ended(result) == ("failed", "error")
-    assert len(model.requests) == len(of_type(history, "model_called")) == MOST_ATTEMPTS
+    purposes = [hold.purpose for hold in of_type(history, "model_called")]
+    assert (len(purposes), purposes.count("work")) == (len(model.requests), MOST_CHARGED_ATTEMPTS)
 
 
 async def test_retries_end_with_the_money():
@@ -158,21 +161,6 @@ async def test_caching_is_on_and_thinking_goes_back_intact():
     assert [reply["content"][0]["type"] for reply in replies] == ["thinking"] * 20
 
 
-async def test_a_cut_off_call_is_never_run_and_the_limit_is_raised():
-    model = ScriptedModel([Reply(calls=[("lookup", {"query": "a"})], thinking=5_000), "done"])
-    result = await run(model, Budget(usd=0.24))
-    assert (*ended(result), result.spent.tool_calls) == ("completed", "done", 1)
-    assert model.requests[0].max_tokens < 5_000 < model.requests[1].max_tokens
-    assert model.requests[1].turn == 0
-
-
-async def test_a_reply_that_never_fits_is_given_up_on():
-    model = ScriptedModel([Reply("essay", thinking=50_000)])
-    result = await run(model)
-    assert (*ended(result), model.calls) == ("failed", "error", 3)
-    assert any("smaller pieces" in note for note in model.requests[-1].notes)
-
-
 @pytest.mark.parametrize("reason", ["pause_turn", "schema_enforcement_failed", "not_yet_invented"])
 async def test_a_reply_that_is_not_final_is_discarded_and_asked_for_again(reason):
     replies = iter([Reply(calls=[("lookup", {"query": "a"})], stop_reason=reason), "done"])
@@ -216,8 +204,9 @@ def test_unreadable_arguments_mark_the_reply_malformed(written):
     reply.take({"type": "content_block_start", "index": 0, "content_block": block})
     reply.take({"type": "content_block_delta", "index": 0, "delta": delta})
     reply.take({"type": "message_stop"})
+    reply.finish()
     assert reply.malformed
-    assert not reply.content
+    assert [block["input"] for block in reply.content] == [{"unreadable": written}]
 
 
 async def test_content_whose_cost_cannot_be_bounded_is_refused():

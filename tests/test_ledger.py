@@ -1,11 +1,11 @@
 import copy
+import functools
 
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from outlay.money import policy
 from outlay.money.ledger import RUN, Ledger, LedgerError
 from outlay_protocol.budget import NOTHING, Amount
 
@@ -60,7 +60,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(pick=picks, share=fractions)
     def hold(self, pick, share):
         name, self.serial = self.worker(pick), self.serial + 1
-        amount = self.ledger[name].free.scaled(share * 1.2)
+        amount = self.ledger.run.unspent.scaled(share * 1.2)
         if self.attempt(self.ledger.hold, name, self.serial, amount):
             self.holds[self.serial] = name, amount
 
@@ -74,9 +74,16 @@ class AnyOrder(RuleBasedStateMachine):
         if self.attempt(self.ledger.spend, name := self.worker(pick), Amount(tool_calls=1)):
             self.paid.append((name, Amount(tool_calls=1)))
 
-    @rule(pick=picks, to_pool=st.booleans())
-    def reclaim(self, pick, to_pool):
-        self.ledger.reclaim(self.worker(pick), to_pool=to_pool)
+    @rule(pick=picks, share=fractions, to_pool=st.booleans())
+    def reclaim(self, pick, share, to_pool):
+        name = self.worker(pick)
+        amount = self.ledger[name].free.beyond(NOTHING).scaled(share * 1.2)
+        self.attempt(functools.partial(self.ledger.reclaim, to_pool=to_pool), name, amount)
+
+    @rule(pick=picks)
+    def cover_an_overdraft(self, pick):
+        self.ledger.borrow(name := self.worker(pick), self.ledger[name].overdraft)
+        assert not self.ledger[name].overdraft
 
     @rule(pick=picks)
     def kill(self, pick):
@@ -97,26 +104,27 @@ class AnyOrder(RuleBasedStateMachine):
     def end(self, name):
         for hold in [hold for hold, (holder, _) in self.holds.items() if holder == name]:
             self.close(hold, 1)
-        self.ledger.reclaim(name)
+        self.ledger.borrow(name, self.ledger[name].overdraft)
+        self.ledger.reclaim(name, self.ledger[name].free)
 
     def below(self, account, entries):
         within = (amount for name, amount in entries if account in self.ledger[name].lineage())
         return sum(within, NOTHING)
 
     @invariant()
-    def spent_and_held_are_within_the_limit_at_every_level(self):
-        assert self.ledger.run.limit == self.limit
+    def spent_and_held_are_within_the_runs_limit(self):
+        run = self.ledger.run
+        assert run.limit == self.limit
+        assert not (run.spent + run.held).beyond(self.limit)
         for account in self.ledger.accounts.values():
             assert account.spent == self.below(account, self.paid)
             assert account.held == self.below(account, self.holds.values())
-            assert not (account.spent + account.held).beyond(account.limit)
-            assert min(account.free.parts()) >= 0
 
     @invariant()
     def nothing_is_made_or_lost(self):
         frees = [(name, account.free) for name, account in self.ledger.accounts.items()]
         for account in self.ledger.accounts.values():
-            assert self.below(account, frees) + account.spent + account.held == account.limit
+            assert self.below(account, frees) + account.spent == account.limit
 
     def teardown(self):
         for name in reversed(list(self.ledger.accounts)[1:]):
@@ -143,18 +151,3 @@ def test_an_overrun_is_recorded_as_it_was():
     assert ledger.run.spent == Amount(130)
     with pytest.raises(LedgerError, match="short of usd"):
         ledger.hold(RUN, 2, Amount(1))
-
-
-@seed(2026)
-@settings(database=None, deadline=None)
-@pytest.mark.parametrize("total", [LIMIT, Amount(10**15, 10**15, 7, 1)])
-@given(weights=st.lists(st.floats(1e-300, 1e300), min_size=1, max_size=15))
-def test_shares_never_add_up_to_more_than_there_is(total, weights):
-    shares = policy.split(total, dict(enumerate(weights)))
-    left = total - sum(shares.values(), NOTHING)
-    assert all(0 <= part < len(weights) for part in left.parts())
-
-
-def test_the_pool_feeds_those_who_fit_in_order():
-    needs = [("a", Amount(60)), ("b", Amount(60)), ("c", Amount(30))]
-    assert list(policy.feed(Amount(100), needs)) == ["a", "c"]

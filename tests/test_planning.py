@@ -44,11 +44,11 @@ async def test_only_so_many_work_at_once():
     assert result.spent.seconds == pytest.approx(10 + 30 + 10)
 
 
-async def test_shares_follow_weights_and_the_run_keeps_a_tenth():
+async def test_shares_follow_weights_and_leave_only_the_cost_of_closing():
     model = ScriptedModel(plan=[part("a", weight=3), part("b", weight=1)])
     result, history = await run_with_events(model, Budget(usd=1), plan=True)
     a, b = (subtask.allocated.usd for subtask in result.subtasks)
-    assert (a, b) == pytest.approx((0.675, 0.225), abs=0.005)
+    assert (a / b, a + b) == pytest.approx((3, 0.97), abs=0.01)
     assert of_type(history, "allocated")[0].amount.usd == 0.15
 
 
@@ -99,7 +99,7 @@ async def test_the_planner_may_read_but_not_write_and_is_told_when_to_submit():
     edit, edits = recorded("edit")
 
     def script(request):
-        if "submit_plan" not in request.tools or "submit_plan now" in request.notes[-1]:
+        if "submit_plan" not in request.tools or "submit_plan now" in str(request.notes):
             return None
         return Reply(
             calls=[("lookup", {"query": str(request.turn), "size": 9_000}), ("edit", {"text": "x"})]
@@ -183,7 +183,7 @@ async def test_a_person_can_send_a_plan_back_and_edit_it_before_any_work():
     result = await run(model, budget, plan=True, review_plan=True, plan_reviewer=review)
     assert ([s.id for s in result.subtasks], result.status) == (["mine"], "completed")
     assert [calls for _, _, calls in shown] == [1, 2]
-    assert shown[0][1]["a"].usd == pytest.approx(0.675, abs=0.005)
+    assert shown[0][1]["a"].usd == pytest.approx(0.75 * 0.97, abs=0.005)
     assert "Too many parts." in planners(model)[1].notes[0]
 
 
@@ -200,7 +200,7 @@ class TestDelegation:
         }
         model = ScriptedModel(scripts, latency=10)
         async with supervising(model, workers=2) as supervisor:
-            result = await supervisor.run("Do the task.", verify=True)
+            result = await supervisor.run("Do the task.", Budget(usd=5), verify=True)
             tenant = await supervisor.tenants.get("default")
         assert result.spent.usd == tenant.spent_usd == pytest.approx(model.usd)
         assert (result.answer, result.spent.seconds) == ("all", pytest.approx(70))

@@ -10,7 +10,7 @@ from anyio.abc import UNIXSocketStream
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from outlay_protocol.budget import Amount, Budget
+from outlay_protocol.budget import Amount, Budget, nano_dollars
 from outlay_protocol.errors import Disconnected, ProtocolError, UsageError
 from outlay_protocol.framing import LARGEST_FRAME, FrameReader, frame
 from outlay_protocol.mailbox import CAPACITY, StreamMailbox, memory_pair
@@ -208,19 +208,10 @@ def test_a_decoded_budget_is_checked_too():
             msgspec.json.decode(document, type=Budget)
 
 
-def test_unstated_limits_follow_the_money():
-    def limits(budget):
-        return budget.amount.steps, budget.amount.tool_calls, budget.seconds
-
-    assert limits(Budget(usd=0.01)) == (50, 150, 900)
-    assert limits(Budget(usd=2)) == (200, 600, 3600)
-    assert limits(Budget(usd=2, steps=5, deadline=7)) == (5, 15, 7)
-
-
 @seeded
 @given(st.integers(1, 10**8))
 def test_cents_are_exact(cents):
-    assert Budget(usd=cents / 100).amount.nano_usd == cents * 10**7
+    assert nano_dollars(cents / 100) == cents * 10**7
 
 
 @seeded

@@ -25,7 +25,7 @@ from rig import (
 @pytest.mark.parametrize(
     ("tight", "more"),
     [
-        (Budget(usd=0.08), {"usd": 2}),
+        (Budget(usd=0.05), {"usd": 2}),
         (Budget(steps=8), {"steps": 40}),
         (Budget(tokens=30_000), {"tokens": 10**6}),
         (Budget(tool_calls=5), {"tool_calls": 20}),

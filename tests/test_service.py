@@ -156,8 +156,7 @@ async def test_more_dollars_at_a_resume_do_not_carry_the_other_parts_past_the_ma
         await reaches(site.acme, run_id, "cancelled")
         resumed = await site.acme.post(f"/runs/{run_id}/resume", json={"budget": {"usd": 5}})
         assert (resumed.json()["status"], resumed.json()["budget_usd"]) == ("running", 5)
-        amount = site.supervisor.running(run_id).state.budget.amount
-        assert (amount.steps, amount.tool_calls) == (120, 360)
+        assert site.supervisor.running(run_id).state.limits.amount.steps == 120
 
 
 async def test_a_run_is_cancelled_resumed_and_steered(tmp_path):

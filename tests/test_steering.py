@@ -26,7 +26,7 @@ async def test_an_instruction_reaches_all_workers_or_one_at_the_next_turn():
     plan = [part("a"), part("b"), part("c", "a")]
     model = ScriptedModel(by_part(a=job(4), b=job(4)), plan=plan, latency=10)
     async with supervising(model, plan=True) as supervisor:
-        run = await supervisor.start("Do it.")
+        run = await supervisor.start("Do it.", Budget(usd=5))
         await anyio.sleep(15)
         run.steer("In French.")
         await anyio.sleep(10)

@@ -229,7 +229,7 @@ async def test_thinking_can_use_up_the_reply_or_the_window():
 
 
 @pytest.mark.parametrize(
-    ("status", "billed"), [(400, 0), (401, 0), (408, 1), (429, 0), (500, 1), (503, 1), (529, 0)]
+    ("status", "billed"), [(400, 0), (408, 1), (429, 0), (500, 0), (503, 0), (504, 1), (524, 1)]
 )
 async def test_a_status_is_billed_only_if_it_might_be(connect, status, billed):
     model = ScriptedModel([Reply(status=status, retry_after=7, error_code="some_code")])
@@ -321,7 +321,16 @@ MISTAKES = {
     ],
     "without a tool_use": [lambda body: body["messages"][1]["content"].pop()],
     "prompt is too long": [lambda body: body["messages"].append(user(LONG))],
-    "max_tokens": [lambda body: body.update(max_tokens=0)],
+    "max_tokens": [
+        lambda body: body.update(max_tokens=-1),
+        lambda body: body.update(max_tokens=0, stream=True),
+        lambda body: body.update(max_tokens=128_001, stream=True),
+        lambda body: body.update(max_tokens=64_001, stream=True, model="claude-haiku-4-5"),
+    ],
+    "effort": [
+        lambda body: body.update(model="claude-haiku-4-5", output_config={"effort": "low"}),
+        lambda body: body.update(model="claude-opus-4-6", output_config={"effort": "xhigh"}),
+    ],
     "tools: ": [
         lambda body: body.update(tools=offer("a b")),
         lambda body: body.update(tools=offer("a", "a")),

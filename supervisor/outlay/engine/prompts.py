@@ -11,7 +11,7 @@ from outlay.engine.stops import EXPLANATIONS, Stop
 from outlay.events import Job, Role
 from outlay.plan import MOST_SUBTASKS
 from outlay.state import RunState
-from outlay.worker_state import WorkerState
+from outlay.worker_state import SUBMIT_TOOLS, WorkerState
 from outlay_protocol.budget import Amount, Budget
 from outlay_protocol.messages import ToolSpec
 from outlay_protocol.text import one_line, shorten
@@ -74,7 +74,13 @@ def opening(worker: WorkerState, summary: str | None) -> list[str]:
 
 
 def unsent(worker: WorkerState) -> list[str]:
-    return list(worker.notes) if worker.conversation.messages else opening(worker, worker.summary)
+    """The text that is to follow the tool results, if any, in its next turn."""
+    if not worker.conversation.messages:
+        return opening(worker, worker.summary)
+    tool = SUBMIT_TOOLS.get(worker.job.role)
+    if tool and not (worker.calls or worker.notes):  # It only talked.
+        return [submit_now(tool)]
+    return list(worker.notes)
 
 
 def budget_left(left: Amount, seconds: float, stated: Budget, *, shared: bool) -> str:

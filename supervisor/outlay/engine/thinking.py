@@ -29,13 +29,14 @@ class Thinker:
         self._session, self._worker = assignment.session, assignment.worker
         self._wasted = self._last_calls = 0
         self._warned_of: set[str] = set()
+        self._budget_note: tuple[str, int] | None = None
 
     async def think(self) -> None:
         """Take one turn. A usable reply leaves the worker with calls to make, or with a claim."""
         await self._shrinker.summarise_if_due(max(2 * self._worker.cut_at, policy.LEAST_OUTPUT))
-        urging = self._order_to_submit()
+        urging, turn = self._order_to_submit(), self._worker.turns
         try:
-            reply = await self._caller.ask(lambda: self._compose(urging))
+            reply = await self._caller.ask(lambda: self._compose(urging, self._worker.turns > turn))
         except Stop as stop:
             hold_too_large = stop.reason in ("usd", "tokens", "tenant")
             if hold_too_large and self._shrinker.shrink_to_fit(self._request()):
@@ -47,17 +48,23 @@ class Thinker:
         else:
             self._recover_from(reply)
 
-    def _compose(self, urging: str | None) -> Order:
-        assignment, worker, texts = self._assignment, self._worker, prompts.unsent(self._worker)
-        left, seconds = assignment.available(), assignment.seconds_left()
-        passed = sum(self._share_used(left, seconds) >= share for share in _THRESHOLDS)
-        if tells := worker.budget_told is None or passed > worker.budget_told:
-            state = self._session.state
-            shared = len(state.unfinished) > 1
-            texts.append(prompts.budget_left(left, seconds, state.budget, shared=shared))
-        texts += [urging] if urging else []
-        recorded = texts, len(worker.notes), passed if tells else None
+    def _compose(self, urging: str | None, retry: bool) -> Order:
+        if not retry:  # A retry says the same, so as to read what the first attempt cached.
+            self._budget_note = self._budget_news()
+        news, passed = self._budget_note or (None, None)
+        texts = list(dict.fromkeys(filter(None, [*prompts.unsent(self._worker), news, urging])))
+        recorded = texts, len(self._worker.notes), passed
         return Order(self._request(texts), "work", self._appetite(), *recorded)
+
+    def _budget_news(self) -> tuple[str, int] | None:
+        """What to say, and how many thresholds have been passed, if it has yet to hear of one."""
+        state, told = self._session.state, self._worker.budget_told
+        left, seconds = self._assignment.available(), self._assignment.seconds_left()
+        passed = sum(self._share_used(left, seconds) >= share for share in _THRESHOLDS)
+        if told is not None and passed <= told:
+            return None
+        shared = len(state.unfinished) > 1
+        return prompts.budget_left(left, seconds, state.budget, shared=shared), passed
 
     def _request(self, texts: list[str] | None = None) -> Request:
         worker, texts = self._worker, texts or prompts.unsent(self._worker)

@@ -24,7 +24,9 @@ def check_output(body: Json) -> None:
     least = 1 if body.get("stream") else 0
     if type(limit) is not int or limit < least:
         raise Refused(f"max_tokens: must be a whole number, {least} or more, not {limit!r}")
-    most = next((n for part, n in _SMALLER_MAX_TOKENS.items() if part in model), _LARGEST_MAX_TOKENS)
+    most = next(
+        (n for part, n in _SMALLER_MAX_TOKENS.items() if part in model), _LARGEST_MAX_TOKENS
+    )
     if limit > most:
         raise Refused(f"max_tokens: {limit} > {most}, the most that this model can write")
     efforts = next((some for part, some in _FEWER_EFFORTS.items() if part in model), _EFFORTS)
