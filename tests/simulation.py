@@ -25,7 +25,15 @@ from outlay_protocol.budget import PARTS
 from rig import assert_sound, lookup
 
 MOST_SESSIONS = 12
-ROOMS = []
+# The reserve for the answer, and two of the smallest turns.
+ROOM_TOO_SMALL_TO_USE = {
+    "usd": 0.07,
+    "tenant": 0.05,
+    "tokens": 14_000,
+    "steps": 3,
+    "tool_calls": 0,
+    "deadline": 12.001,
+}
 FAULTS = [
     *({"fault": fault} for fault in get_args(Fault)),
     *({"status": status} for status in (429, 500, 504, 529)),
@@ -41,7 +49,6 @@ FAULTS = [
 
 class World:
     def __init__(self, seed):
-        self.seed = seed
         self.dice = dice = random.Random(seed)
         self.fault_rate = dice.choice([0, 0.1, 0.3])
         self.finish_rate = dice.choice([0.02, 0.3, 0.6])
@@ -174,12 +181,12 @@ class World:
                 assert abs(tenant.spent_usd - result.spent.usd) < 1e-9
                 assert tenant.spent_usd <= (self.tenant_cap or 1e9)
                 assert result.spent.seconds <= run.state.limits.seconds + 1
-                self.assert_no_room_was_left(run.state, result, tenant)
+                self.assert_no_room_was_left(result, tenant)
                 places = supervisor._open.services.pool.places
                 assert places._free == places.size
         return result
 
-    def assert_no_room_was_left(self, state, result, tenant):
+    def assert_no_room_was_left(self, result, tenant):
         """A limit that ends a run was stated, and is all but used."""
         limit, spent = result.stop_reason, result.spent
         if limit not in (*PARTS, "deadline", "tenant"):
@@ -189,7 +196,7 @@ class World:
         else:
             total = self.budget.stated[limit]
             used = getattr(spent, "seconds" if limit == "deadline" else limit)
-        ROOMS.append((limit, total, used, self.seed))
+        assert total - used <= ROOM_TOO_SMALL_TO_USE[limit], f"{total - used} {limit} left"
 
     async def live(self):
         async with Journal(":memory:") as journal:

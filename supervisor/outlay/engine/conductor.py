@@ -13,7 +13,7 @@ from outlay import events
 from outlay.concurrency import task_group
 from outlay.engine import planning, prompts, reopening, verification
 from outlay.engine.ending import end_worker
-from outlay.engine.outcome import Ending, finish, first_shortfall
+from outlay.engine.outcome import Ending, finish, why_short
 from outlay.engine.overseer import Review, consult, oversee
 from outlay.engine.reserve import keep_reserve
 from outlay.engine.session import Session
@@ -75,7 +75,7 @@ async def _perform(session: Session, ending: Ending) -> None:
         await _work(session)
         while _worth_replanning(session) and await planning.replan(session):
             await _work(session)
-        ending.stop = first_shortfall(state.plan)
+        ending.stop = why_short(state.plan, session.treasury.pool)
         if not (ending.stop and session.stands_still):
             await _close(session, ending)
         if not ending.stop:

@@ -1,6 +1,7 @@
 """Turns the state of a run that has stopped into its result."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Literal
 
 import anyio
@@ -9,6 +10,7 @@ import msgspec
 from outlay import events
 from outlay.engine.ending import close_books, outcome_of
 from outlay.engine.recorder import Recorder
+from outlay.engine.reopening import still_lacking
 from outlay.engine.shortfall import explained, shortfall_of
 from outlay.engine.stops import EXPLANATIONS, LIMITS, Stop
 from outlay.engine.typed import typed_output
@@ -16,9 +18,11 @@ from outlay.errors import JournalError
 from outlay.money.ledger import Account
 from outlay.state import RunState
 from outlay.worker_state import WorkerState
-from outlay_protocol.budget import NANO
+from outlay_protocol.budget import NANO, Amount
 from outlay_protocol.result import Quantity, Result, Shortfall, Spent, Status, SubtaskResult
 from outlay_protocol.text import one_line
+
+_seq = attrgetter("seq")
 
 
 @dataclass
@@ -34,11 +38,14 @@ class Ending:
     """The earlier result, if this is a resume that could get no further."""
 
 
-def first_shortfall(plan: list[WorkerState]) -> Stop | None:
+def why_short(plan: list[WorkerState], pool: Amount) -> Stop | None:
     """Why the plan fell short. A limit comes first, since raising it is the remedy."""
     short = [w.outcome for w in plan if w.outcome and w.outcome.status != "completed"]
-    short.sort(key=lambda ended: (ended.stop_reason not in LIMITS, ended.seq))
-    return Stop(short[0].stop_reason, short[0].error) if short else None
+    # An earlier one may only have been keeping off the others' floors.
+    if last := max((e for e in short if e.stop_reason in LIMITS), key=_seq, default=None):
+        return Stop(still_lacking(last, pool) or last.stop_reason, last.error)
+    first = min(short, key=_seq, default=None)
+    return Stop(first.stop_reason, first.error) if first else None
 
 
 async def finish(

@@ -4,10 +4,12 @@ from collections.abc import Collection, Iterable
 
 from outlay.engine import prompts
 from outlay.engine.stops import LIMITS
+from outlay.events import WorkerEnded
 from outlay.settings import Settings
 from outlay.state import RunState
 from outlay.worker_state import WorkerState
-from outlay_protocol.budget import PARTS, Amount, Limits
+from outlay_protocol.budget import NOTHING, PARTS, Amount, Limits
+from outlay_protocol.result import StopReason
 
 _PRICE_SETTINGS = ("model", "worker_model", "prices", "effort")
 
@@ -19,9 +21,7 @@ def with_what_is_left(state: RunState, pool: Amount) -> list[WorkerState]:
 
     def can_go_on(worker: WorkerState) -> bool:
         ended = worker.outcome
-        if not (ended and ended.needed and ended.stop_reason in PARTS):
-            return False
-        return not pool.lacks(ended.needed + ended.needed)  # One more turn would change little.
+        return bool(ended and ended.stop_reason in PARTS and not still_lacking(ended, pool))
 
     def out_of_date(worker: WorkerState) -> bool:
         inputs = [state.workers[name] for name in worker.job.after]
@@ -30,6 +30,14 @@ def with_what_is_left(state: RunState, pool: Amount) -> list[WorkerState]:
 
     chosen = [worker for worker in state.plan if can_go_on(worker) or out_of_date(worker)]
     return _with_followers(state, chosen, ("done", "refusal", "cancelled"), dependants=False)
+
+
+def still_lacking(ended: WorkerEnded, pool: Amount) -> StopReason | None:
+    """What keeps a worker from going on, which may no longer be the limit that stopped it."""
+    if not (ended.needed and ended.stop_reason in PARTS):
+        return ended.stop_reason
+    short = ended.needed.scaled(2).beyond(pool)  # One more turn would change little.
+    return ended.stop_reason if getattr(short, ended.stop_reason) else NOTHING.lacks(short)
 
 
 def limits_still_met(state: RunState, limits: Limits, settings: Settings) -> list[str]:

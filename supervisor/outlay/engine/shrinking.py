@@ -11,6 +11,7 @@ from outlay.engine.compaction import TYPICAL_SUMMARY, Outlook
 from outlay.engine.digest import digest, unreported
 from outlay.engine.payment import Order, Payer, usable
 from outlay.engine.stops import LIMITS, Stop
+from outlay.engine.treasury import refusal
 from outlay.model.reply import Reply
 from outlay.model.request import Conversation, Mode, Preamble, Request, text_blocks, text_of
 from outlay.money import policy
@@ -40,7 +41,7 @@ class Shrinker:
         reason = outlook.reason_to_summarise(window, purse.unspent, output, purse.rivals)
         if not reason or worker.exchanges < self._no_summary_before:
             return
-        if reason == "budget" and not self._can_go_on_from("-" * TYPICAL_SUMMARY, turns=3):
+        if reason == "budget" and self._refusal_to_go_on("-" * TYPICAL_SUMMARY, turns=3):
             return
         self._no_summary_before = worker.exchanges + _TURNS_AFTER_FAILED_SUMMARY
         try:
@@ -53,15 +54,18 @@ class Shrinker:
             self._session.emit(events.Compacted(worker.id, text_of(reply.content), reason))
             self._no_summary_before = 0
 
-    def shrink_to_fit(self, unaffordable: Request) -> bool:
-        """Go on from a digest, if that is much shorter and the budget would then buy more work."""
+    def shrink_or_stop(self, unaffordable: Request, stop: Stop) -> None:
+        """Go on from a digest, if that is much shorter and the budget would then buy more work.
+
+        If not, it stops for what the shortest lacks, which may be another limit than `stop`'s.
+        """
         for size in _DIGEST_SIZES if self._worker.conversation.messages else ():
             notes = digest(self._session.state, self._worker, size)
-            shorter = 2 * self._fresh(notes).most_input < unaffordable.most_input
-            if shorter and self._can_go_on_from(notes, turns=2):
-                self._session.emit(events.Compacted(self._worker.id, notes, "budget"))
-                return True
-        return False
+            if 2 * self._fresh(notes).most_input < unaffordable.most_input:
+                if not (refused := self._refusal_to_go_on(notes, turns=2)):
+                    return self._session.emit(events.Compacted(self._worker.id, notes, "budget"))
+                stop = refused
+        raise stop
 
     def start_afresh(self, problem: str, reason: Literal["too_long", "history_refused"]) -> None:
         """The server won't take the conversation, so go on from a digest."""
@@ -115,10 +119,12 @@ class Shrinker:
         history, opening = self._worker.conversation.afresh(), prompts.opening(self._worker, notes)
         return Request(self._assignment.preamble, history, text_blocks(opening))
 
-    def _can_go_on_from(self, notes: str, turns: int) -> bool:
+    def _refusal_to_go_on(self, notes: str, turns: int) -> Stop | None:
         worst, likely = self._payer.quote(self._fresh(notes)).need(policy.LEAST_OUTPUT)
         need = Need(worst + likely.scaled(turns - 1), likely.scaled(turns))
-        return not policy.lacking(need, self._purse())
+        if stop := refusal(need, self._assignment.purse()):
+            return Stop(stop.reason, needed=worst)
+        return Stop("tenant", needed=worst) if policy.lacking(need, self._purse()) else None
 
     def _purse(self) -> policy.Purse:
         """The tenant's cap may be the nearer limit."""

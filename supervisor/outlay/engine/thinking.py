@@ -38,10 +38,10 @@ class Thinker:
         try:
             reply = await self._caller.ask(lambda: self._compose(urging, self._worker.turns > turn))
         except Stop as stop:
-            hold_too_large = stop.reason in ("usd", "tokens", "tenant")
-            if hold_too_large and self._shrinker.shrink_to_fit(self._request()):
-                return
-            raise
+            if stop.reason not in ("usd", "tokens", "tenant"):
+                raise
+            self._shrinker.shrink_or_stop(self._request(), stop)
+            return
         if usable(reply, "work"):
             self._wasted = 0
             self._warned_of.discard(prompts.REPLY_TOO_LONG)
