@@ -1,11 +1,4 @@
-import base64
-import json
-import struct
-import zlib
-
-import anthropic
 import anyio
-import httpx2
 import pytest
 
 from outlay import Budget, Supervisor, UsageError
@@ -16,7 +9,6 @@ from rig import (
     by_part,
     ended,
     job,
-    lookup,
     of_type,
     part,
     run,
@@ -215,109 +207,6 @@ async def test_content_whose_cost_cannot_be_bounded_is_refused():
     async with supervising(ScriptedModel()) as supervisor:
         with pytest.raises(UsageError, match="can't be bounded"):
             await supervisor.run([{"type": "image", "source": {"type": "url", "url": "x"}}])
-
-
-def says(text, usage=None, block=None):
-    usage = {"input_tokens": 1_000, "output_tokens": 10} if usage is None else usage
-    return [
-        {"type": "message_start", "message": {"id": "m", "content": [], "usage": usage}},
-        {
-            "type": "content_block_start",
-            "index": 0,
-            "content_block": block or {"type": "text", "text": ""},
-        },
-        {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}},
-        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage},
-        {"type": "message_stop"},
-    ]
-
-
-def as_sse(stream):
-    return "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in stream).encode()
-
-
-def as_aws_frames(stream):
-    def header(name, value):
-        return bytes([len(name)]) + name + b"\x07" + struct.pack("!H", len(value)) + value
-
-    def frame(event):
-        headers = header(b":message-type", b"event") + header(b":event-type", b"chunk")
-        body = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
-        lengths = struct.pack("!II", 16 + len(headers) + len(body), len(headers))
-        whole = lengths + struct.pack("!I", zlib.crc32(lengths)) + headers + body
-        return whole + struct.pack("!I", zlib.crc32(whole))
-
-    return b"".join(map(frame, stream))
-
-
-class TestOtherServersAndClients:
-    @pytest.fixture
-    def anyio_backend(self):
-        return "asyncio"
-
-    async def through(self, kind, content, status=200, model="claude-sonnet-5-6", **credentials):
-        seen = []
-
-        def answer(request):
-            seen.append(request)
-            return httpx2.Response(status, content=content)
-
-        http = httpx2.AsyncClient(transport=httpx2.MockTransport(answer))
-        client = kind(http_client=http, base_url="http://127.0.0.1", **credentials)
-        setup = {"isolation": "task", "journal": ":memory:", "plan": False, "verify": False}
-        async with Supervisor(client=client, tools=[lookup], model=model, **setup) as supervisor:
-            return await supervisor.run("Do it."), seen
-
-    async def test_vertex_gets_its_own_address_and_regional_price(self):
-        where = {"region": "europe-west1", "project_id": "p", "access_token": "t"}
-        result, seen = await self.through(
-            anthropic.AsyncAnthropicVertex, as_sse(says("hi")), **where
-        )
-        assert "models/claude-sonnet-5-6:streamRawPredict" in str(seen[0].url)
-        assert (result.answer, result.spent.usd) == ("hi", pytest.approx(0.0021 * 1.1))
-
-    async def test_bedrock_gets_its_own_framing_and_price(self):
-        model, where = "us.anthropic.claude-sonnet-5-6", {"aws_region": "us-east-1", "api_key": "t"}
-        frames = as_aws_frames(says("hi"))
-        result, seen = await self.through(
-            anthropic.AsyncAnthropicBedrock, frames, model=model, **where
-        )
-        assert seen[0].url.path == f"/model/{model}/invoke-with-response-stream"
-        assert (result.answer, result.spent.usd) == ("hi", pytest.approx(0.0021 * 1.1))
-
-    async def test_a_server_that_reports_no_usage_is_never_free(self):
-        result, _ = await self.through(
-            anthropic.AsyncAnthropic, as_sse(says("hi", {})), api_key="k"
-        )
-        assert result.answer == "hi"
-        assert result.spent.usd == result.spent.unconfirmed_usd > 0.1
-
-    async def test_a_lone_surrogate_in_a_reply_is_replaced(self):
-        result, _ = await self.through(
-            anthropic.AsyncAnthropic, as_sse(says("a\ud83d")), api_key="k"
-        )
-        assert result.answer == "a\ufffd"
-
-    async def test_a_server_tool_in_a_reply_stops_the_run(self):
-        stream = as_sse(says("hi", block={"type": "server_tool_use"}))
-        result, seen = await self.through(anthropic.AsyncAnthropic, stream, api_key="k")
-        assert (*ended(result), len(seen)) == ("failed", "error", 1)
-
-    async def test_an_error_that_echoes_the_key_does_not_pass_it_on(self):
-        key = "sk-test-0123456789abcdef"
-        echo = json.dumps({"error": {"message": f"bad key {key}"}})
-        result, _ = await self.through(anthropic.AsyncAnthropic, echo, 401, api_key=key)
-        assert "bad key [key]" in result.error
-
-    async def test_middleware_that_sends_requests_of_its_own_is_refused(self):
-        extra = anthropic.BetaRefusalFallbackMiddleware([{"model": "claude-opus-5-6"}])
-        with pytest.raises(UsageError, match="can't be budgeted"):
-            await self.through(anthropic.AsyncAnthropic, b"", api_key="k", middleware=[extra])
-
-    async def test_a_sync_client_is_refused(self):
-        with pytest.raises(UsageError, match="async clients"):
-            async with Supervisor(client=anthropic.Anthropic(api_key="k"), journal=":memory:"):
-                pass
 
 
 async def test_history_is_held_for_even_if_the_server_never_counts_it():

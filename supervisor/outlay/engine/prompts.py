@@ -210,7 +210,7 @@ def _notes(state: RunState) -> str:
 
 
 def _files(names: str | None) -> str | None:
-    return names and f"The workspace's top folder holds: {names}"
+    return names and f'The top folder, whose path is ".", holds: {names}'
 
 
 def _output_format(state: RunState) -> str | None:

@@ -18,6 +18,9 @@ from outlay_workers.contract import (
 from outlay_workers.credentials import SECRET_FOLDERS, is_secret_file, private_places
 
 _LONGEST_PATH = 4096
+_HOW_TO_FIND = (
+    'Use another path. Paths start at the top folder, which is ".", and list_files shows them all.'
+)
 
 
 class Workspace:
@@ -79,7 +82,7 @@ def explained(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        raise NotFound(f"{path} does not exist.") from error
+        raise NotFound(f"{path} does not exist.", hint=_HOW_TO_FIND) from error
     except PermissionError as error:
         raise Forbidden(f"{path}: {error.strerror}.") from error
     except OSError as error:
