@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -241,10 +242,21 @@ def test_undo_keeps_an_edit_that_someone_made_during_the_run(outlay):
 
 def test_a_printed_plan_can_be_run(outlay):
     model = outlay.serve(ScriptedModel(plan=[part("a"), part("b", "a")]))
-    (outlay.workspace / "plan.json").write_text(outlay("run", "Do it.", "--plan-only").out)
+    planned = outlay("run", "Do it.", "--plan-only")
+    assert re.search(r"^a .*\$0\.47\d+.*\n^b .*\$0\.47", planned.err, re.MULTILINE)
+    (outlay.workspace / "plan.json").write_text(planned.out)
     result = outlay("run", "Do it.", "--plan", "plan.json", "--json").json
     assert [subtask["id"] for subtask in result["subtasks"]] == ["a", "b"]
     assert sum("submit_plan" in request.tools for request in model.requests) == 1
+
+
+def test_an_outage_and_a_dropped_plan_are_told_at_the_terminal(outlay):
+    failures = iter([Reply("Down\x1b[2J", status=503)])
+    outlay.serve(ScriptedModel(lambda request: next(failures, "Only talk.")))
+    ran = outlay("run", "Do it.")
+    assert (ran.code, ran.out) == (0, "Only talk.\n")
+    assert "waits for the model. The model's server answered 503 (Down\\x1b[2J)" in ran.err
+    assert all(words in ran.err for words in ("gave no plan", "gave no verdict"))
 
 
 def test_tenants_are_set_and_listed_with_their_spend(outlay):

@@ -334,7 +334,7 @@ def test_the_shares_agree_with_the_ledger_through_loans_and_delegation(page, ser
         "Read a part": [*reading[:30], "Part read."],
     }
     plan = [{"id": "all", "goal": "Read it all"}, {"id": "boss", "goal": "Hand it on"}]
-    plan.append({"id": "idle", "goal": "Rest", "weight": 20})
+    plan.append({"id": "idle", "goal": "Rest", "weight": 200})
     site = serve(ScriptedModel(script, plan=plan), tools=[fetch], verify=True)
     result = site.run("Read.", Budget(usd=3, steps=200))
     assert all(subtask.borrowed.usd for subtask in result.subtasks[:2])
@@ -347,12 +347,27 @@ def test_the_shares_agree_with_the_ledger_through_loans_and_delegation(page, ser
         for subtask in result.subtasks:
             row = page.locator("tr", has=page.get_by_role("rowheader", name=subtask.id))
             cells = row.locator("td").all_inner_texts()
-            shown = [float(c.lstrip("$")) if c[-1].isdigit() else 0 for c in cells]
+            shown = [float(re.sub("[$,]", "", c)) if c[-1].isdigit() else 0 for c in cells]
             sums = (subtask.allocated, subtask.borrowed, subtask.spent, subtask.reclaimed)
             assert shown == pytest.approx([getattr(each, part) for each in sums], abs=0.000_051)
+    press(page, "Money")
     page.get_by_text("Every move").click()
     expect(page.locator(".moves")).to_contain_text("pool → all (borrowed)")
     expect(page.locator(".moves")).to_contain_text("boss → boss/1")
+
+
+def test_an_outage_is_shown_while_it_lasts_and_a_missing_verdict_afterwards(page, serve):
+    down = threading.Event()
+    down.set()
+    model = ScriptedModel(lambda request: Reply(MARKUP, status=503) if down.is_set() else "Talk.")
+    site = serve(model, verify=True, plan=False)
+    site.open(page, site.do(site.supervisor.start, "Do it.").id)
+    notice = page.locator("section", has=page.get_by_text("Waiting for the model", exact=True))
+    expect(notice).to_contain_text(f"answered 503 ({MARKUP})")
+    down.clear()
+    expect_status(page, "completed")
+    expect(notice).to_have_count(0)
+    expect(page.get_by_text("The verifier gave no verdict on the answer")).to_be_visible()
 
 
 def open_report(page, site, run_id, folder):

@@ -13,7 +13,7 @@ from typing import get_args
 import anyio
 import pytest
 
-from outlay import Budget, Decision, Journal, Price, events, tool
+from outlay import Budget, Decision, Journal, Plan, Price, Subtask, events, tool
 from outlay.store.schema import MIGRATIONS
 from outlay.testing import Reply, ScriptedModel, call
 from outlay_protocol.messages import FileChange
@@ -58,6 +58,7 @@ def model():
     ) | {
         "wordy": wordy,
         "Ask first": [call("send", text="second"), "sent"],
+        "Rest": "rested",
         "Count": [*(call("look", text=str(n)) for n in range(8)), "counted"],
         "Stall": lambda request: (
             "recovered" if request.attempt or "Again" in request.opening else Reply(fault="stall")
@@ -81,7 +82,9 @@ async def write(path):
         await supervisor.decide(f"{whole.id}-1", Decision(True, arguments={"text": "mine"}))
         await supervisor.resume(whole.id)
         await supervisor.run("Ask first.")
-        await supervisor.run("Count.", Budget(steps=5))
+        idle = [Subtask(name, "Rest.", after=["count"]) for name in "xy"]
+        plan = Plan([Subtask("count", "Count."), *idle])
+        await supervisor.run("Tally.", Budget(tool_calls=5), plan=plan)
         await supervisor.start("Stall.")
         await until(lambda: "Stall" in scripted.requests[-1].opening)
         # A copy taken now is what a crash would leave.
@@ -117,7 +120,8 @@ async def test_it_opens_whole_and_its_runs_carry_on(version, tmp_path, monkeypat
         async with supervising(model(), tools(), journal=journal) as supervisor:
             await supervisor.decide((await supervisor.approvals())[0].id, Decision(True))
             assert (await supervisor.resume(waiting.run_id)).answer == "sent"
-            assert (await supervisor.resume(short.run_id, {"steps": 20})).answer == "counted"
+            finished = await supervisor.resume(short.run_id, {"steps": 40, "tool_calls": 20})
+            assert (finished.subtasks[0].answer, finished.spent.tool_calls) == ("counted", 8)
             await supervisor.steer(crashed.run_id, "Again.")
             recovered = await supervisor.resume(crashed.run_id)
             assert (recovered.answer, recovered.spent.unconfirmed_usd) == (

@@ -68,6 +68,7 @@ async def test_every_turn_is_a_span_under_its_worker():
     turns = [span for span in recording.spans if span.name.startswith("turn")]
     assert len(chats) == len(turns) == model.calls
     assert sum(turn.attributes["outlay.cost.usd"] for turn in turns) == pytest.approx(model.usd)
+    assert len({span.attributes["outlay.request.id"] for span in chats}) == len(chats)
     assert all("outlay.remaining.usd" in turn.attributes for turn in turns)
     counts = ("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens")
     assert sum(span.attributes[count] for span in chats for count in counts) == model.tokens

@@ -14,7 +14,7 @@ BUDGET = Budget(usd=0.4, steps=200)
 _PLAN = [
     {"id": "logs", "goal": "Look for faults in the scanner's log.", "weight": 1},
     {"id": "carrier", "goal": "Ask the carrier about parcel 83.", "weight": 1},
-    {"id": "deliveries", "goal": "Count the late deliveries by dock.", "weight": 0.5},
+    {"id": "deliveries", "goal": "Count the late deliveries by dock.", "weight": 0.3},
     {"id": "cause", "goal": "Name the cause.", "weight": 1, "after": ["logs", "deliveries"]},
 ]
 _TURNS: dict[str, list[Reply]] = {
