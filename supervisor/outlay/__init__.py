@@ -17,7 +17,7 @@ _HOMES = {
     "outlay.supervisor": ["Supervisor"],
     "outlay_protocol.budget": ["Budget"],
     "outlay_protocol.errors": ["OutlayError", "UsageError"],
-    "outlay_protocol.result": ["Result"],
+    "outlay_protocol.result": ["Result", "Shortfall"],
     "outlay_workers.builtins": ["BUILTIN_TOOLS", "FILE_TOOLS"],
     "outlay_workers.contract": [
         "AuthFailed",
@@ -55,6 +55,7 @@ __all__ = [
     "RateLimited",
     "Result",
     "Run",
+    "Shortfall",
     "Stale",
     "StuckDetector",
     "Subtask",
@@ -84,7 +85,7 @@ if TYPE_CHECKING:
     from outlay.supervisor import Supervisor
     from outlay_protocol.budget import Budget
     from outlay_protocol.errors import OutlayError, UsageError
-    from outlay_protocol.result import Result
+    from outlay_protocol.result import Result, Shortfall
     from outlay_workers.builtins import BUILTIN_TOOLS, FILE_TOOLS
     from outlay_workers.contract import (
         AuthFailed,

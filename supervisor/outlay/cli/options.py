@@ -58,7 +58,7 @@ limits = together(
     click.option("--usd", type=Dollars(), help="The most that it may cost.  [default: 1]"),
     click.option("--tokens", type=int, help="The most tokens: all input, plus output."),
     click.option("--steps", type=int, help="The most model calls.  [default: follows --usd]"),
-    click.option("--tool-calls", type=int, help="The most tool calls.  [default: 3 a step]"),
+    click.option("--tool-calls", type=int, help="The most tool calls.  [default: follows --usd]"),
     click.option("--deadline", type=Duration(), help="Running time.  [default: follows --usd]"),
 )
 

@@ -15,7 +15,7 @@ from outlay import events
 from outlay.model.request import text_of
 from outlay.money.ledger import Account
 from outlay.state import RunState
-from outlay_protocol.budget import NANO, Amount
+from outlay_protocol.budget import NANO, NOTHING, Amount
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.text import shorten
 
@@ -180,7 +180,7 @@ class RunTrace:
         chat.end()
         number, _, cost = self._turns[event.worker]
         self._turns[event.worker] = number, turn, (cost := cost + event.cost.nano_usd)
-        left = _amount("outlay.remaining", self._state.ledger[event.worker].free)
+        left = _amount("outlay.remaining", self._state.ledger[event.worker].free.beyond(NOTHING))
         seconds = self._state.limits.seconds - event.elapsed
         turn.set_attributes(
             left | {"outlay.cost.usd": cost / NANO, "outlay.remaining.seconds": seconds}
