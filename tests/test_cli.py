@@ -81,14 +81,15 @@ def test_a_missing_or_wrong_key_names_the_fix(outlay, monkeypatch):
     assert model.usd == 0
 
 
-def test_a_server_that_is_not_there_fails_soon_and_costs_nothing(outlay, monkeypatch):
+def test_a_server_that_is_not_there_is_named_and_costs_nothing(outlay, monkeypatch):
     outlay.serve(ScriptedModel())
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))
         monkeypatch.setenv("ANTHROPIC_BASE_URL", f"http://127.0.0.1:{unlistening.getsockname()[1]}")
-        ran = outlay("run", "Do it.", "--json")
-    assert (ran.code, ran.json["spent"]["usd"]) == (1, 0)
+        ran = outlay("run", "Do it.", "--deadline", "3s", "--json")
+    assert (ran.code, ran.json["spent"]["usd"]) == (3, 0)
     assert "ANTHROPIC_BASE_URL" in ran.json["error"]
+    assert "waits for the model. Can't reach" in ran.err
 
 
 def test_a_silent_socket_times_out_and_is_retried(outlay):

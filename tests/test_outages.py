@@ -9,8 +9,7 @@ import anyio
 import httpx2
 import pytest
 
-from outlay import Budget, Supervisor
-from outlay.engine import calling
+from outlay import Budget, Supervisor, UsageError
 from outlay.testing import Reply, ScriptedModel, call
 from relay import Relay, refusing
 from rig import (
@@ -150,11 +149,16 @@ async def test_the_accounts_spend_limit_ends_the_whole_run_at_once(status, messa
     assert ("spend limit" in result.error, len(model.bodies)) == (True, model.calls + 1)
 
 
-async def test_a_server_that_has_never_answered_is_taken_for_a_wrong_address():
-    result = await run(ScriptedModel([Reply(fault="unreachable")]))
-    assert (*ended(result), result.spent.usd) == ("failed", "error", 0)
-    assert 30 < result.spent.seconds < 65
-    assert "ANTHROPIC_BASE_URL" in result.error
+async def test_a_network_that_is_down_from_the_start_is_waited_for_too():
+    result = await run(down(0, 900, fault="unreachable"), plan=True)
+    assert (*ended(result), result.spent.unconfirmed_usd) == ("completed", "done", 0)
+
+
+@pytest.mark.parametrize("url", ["localhost:8080", "ftp://127.0.0.1", "http://127.0.0.1:99999"])
+async def test_an_address_that_can_never_work_is_refused(url):
+    with pytest.raises(UsageError, match="check ANTHROPIC_BASE_URL"):
+        async with Supervisor(client=ScriptedModel().client().with_options(base_url=url)):
+            pass
 
 
 class TestAProxyThatRefusesToConnect:
@@ -175,13 +179,15 @@ class TestAProxyThatRefusesToConnect:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
     @pytest.mark.parametrize("kind", [anthropic.DefaultAioHttpClient, httpx2.AsyncClient])
-    async def test_it_costs_nothing(self, kind, proxy, monkeypatch):
-        monkeypatch.setattr(calling, "NEVER_REACHED_SECONDS", -1)
+    async def test_it_costs_nothing(self, kind, proxy):
         where = {"base_url": proxy.replace("http", "https"), "http_client": kind(proxy=proxy)}
         async with (
             anthropic.AsyncAnthropic(api_key="k", **where) as client,
             Supervisor(client=client, isolation="task", journal=":memory:") as supervisor,
         ):
-            result = await supervisor.run("Do it.")
-        assert (*ended(result), result.spent.usd) == ("failed", "error", 0)
-        assert "403" in result.error
+            started = await supervisor.start("Do it.")
+            async for event in started.events():
+                if event.type == "model_replied":
+                    break
+            started.cancel()
+        assert (event.cost.usd, event.retryable, "403" in event.error) == (0, True, True)

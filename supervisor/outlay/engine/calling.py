@@ -8,7 +8,7 @@ from outlay import events
 from outlay.engine.assignment import Assignment
 from outlay.engine.payment import Order, Payer
 from outlay.engine.seat import Seat
-from outlay.engine.stops import Fatal, Stop
+from outlay.engine.stops import Stop
 from outlay.engine.treasury import refusal
 from outlay.model.failures import Failure
 from outlay.model.outage import backoff
@@ -19,8 +19,6 @@ from outlay.money.policy import Appetite
 from outlay.money.quote import Quote
 
 MOST_CHARGED_ATTEMPTS = 8
-NEVER_REACHED_SECONDS = 30.0
-"""A server that has never answered is more likely at a wrong address than down."""
 ONE_TOKEN = Appetite(1, 1, 1, 1)
 _FIRST_TENANT_WAIT, _LONGEST_TENANT_WAIT = 0.02, 1.0
 _LONGEST_SEATED_WAIT = 5.0
@@ -52,7 +50,6 @@ class Caller:
                 charged += reply.billable and order.purpose != "probe"
                 if charged >= MOST_CHARGED_ATTEMPTS:
                     return reply
-                self._give_up_if_never_reached(failure)
                 await self._sit_out(failure, max(backoff(failures), self._outage.wait))
             elif not self._adjust(order.request, reply, failure) and order.purpose != "probe":
                 return reply
@@ -124,12 +121,6 @@ class Caller:
         if max(own_wait, self._outage.wait) > _LONGEST_SEATED_WAIT:
             await self._seat.leave()
         await self._outage.sit_out(own_wait)
-
-    def _give_up_if_never_reached(self, failure: Failure) -> None:
-        reached = self._gateway.ever_reached or self._session.state.ledger.run.spent.steps
-        waited = self._outage.seconds > NEVER_REACHED_SECONDS
-        if failure.kind == "unreachable" and waited and not reached:
-            raise Fatal(failure.message)
 
     def _adjust(self, request: Request, reply: Reply, failure: Failure) -> bool:
         """Whether the request was refused for something that the next attempt will leave out."""

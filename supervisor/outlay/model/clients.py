@@ -36,6 +36,10 @@ def tamed(client: Any) -> Any:
     """A copy that makes no request, and no span, that Outlay doesn't know of."""
     if not inspect.iscoroutinefunction(getattr(client, "post", None)):
         raise UsageError("client must be one of the anthropic SDK's async clients.")
+    url = client.base_url.copy_with(userinfo=b"")
+    # No wait would mend this, unlike a server that is down.
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65_535:
+        raise UsageError(f"{str(url)!r} is no http or https address: check ANTHROPIC_BASE_URL.")
     for layer in client.middleware:
         if isinstance(layer, BetaAutoResumeMiddleware | BetaRefusalFallbackMiddleware):
             raise UsageError(

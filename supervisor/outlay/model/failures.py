@@ -12,7 +12,6 @@ from outlay_protocol.text import one_line
 
 Kind = Literal[
     "passing",  # Trying again may work.
-    "unreachable",  # The same, though the address may be wrong.
     "too_long",  # The prompt doesn't fit the context window.
     "crowded",  # The prompt and `max_tokens` don't fit it together.
     "history",  # The server no longer accepts the earlier turns.
@@ -62,7 +61,7 @@ class Failure:
 
     @property
     def retryable(self) -> bool:
-        return self.kind in ("passing", "unreachable")
+        return self.kind == "passing"
 
 
 def refusal(status: int, body: object, headers: Mapping[str, str]) -> Failure:

@@ -46,7 +46,6 @@ class Gateway:
         self._abilities: dict[str, Abilities] = {}
         self.outages: defaultdict[str, Outage] = defaultdict(Outage)
         """By model, since a rate limit or an overload is one model's."""
-        self.ever_reached = False
 
     @property
     def provider(self) -> str:
@@ -91,7 +90,7 @@ class Gateway:
                 read = self._post if self._takes_bytes else self._create
                 await read(body, reply, timeout, reading)
         except anthropic.APIStatusError as error:
-            self.ever_reached, reply.request_id = True, _request_id(error.response)
+            reply.request_id = _request_id(error.response)
             reply.fail(refusal(error.status_code, error.body, error.response.headers))
             reply.billable |= error.status_code in TIMEOUTS
         except anthropic.CredentialsError as error:
@@ -120,7 +119,7 @@ class Gateway:
             stream=True,
             options={"timeout": timeout, "headers": {"Content-Type": "application/json"}},
         )
-        self.ever_reached, reply.request_id = True, _request_id(response)
+        reply.request_id = _request_id(response)
         try:
             if response.headers.get("content-type", "").startswith("application/json"):
                 return _take_unstreamed(await response.aread(), reply)
@@ -139,7 +138,7 @@ class Gateway:
         self, body: bytes, reply: Reply, timeout: httpx2.Timeout, reading: anyio.CancelScope
     ) -> None:
         stream = await self._client.messages.create(**msgspec.json.decode(body), timeout=timeout)
-        self.ever_reached, reply.request_id = True, _request_id(stream.response)
+        reply.request_id = _request_id(stream.response)
         try:
             async for event in stream:
                 reply.take(event.to_dict(warnings=False))
@@ -154,7 +153,7 @@ class Gateway:
             reply.billable = False
             where = self._client.base_url.copy_with(userinfo=b"")
             message = f"Can't reach {where} ({cause}): check the network and ANTHROPIC_BASE_URL."
-            return Failure(message, "unreachable")
+            return Failure(message, "passing")
         if isinstance(cause, httpx2.TimeoutException):
             return Failure(f"The server was silent for {silence:g} s.", "passing")
         return Failure(f"The connection broke: {cause or error!r}", "passing")

@@ -24,7 +24,7 @@ class Outage:
     def __init__(self) -> None:
         self.failure: Failure | None = None
         """The latest, until a probe gets through."""
-        self._since = self._next_probe = self._asked_to_wait_until = 0.0
+        self._next_probe = self._asked_to_wait_until = 0.0
         self._probes = self._charged = 0
         self._changed = Pulse()
 
@@ -37,10 +37,6 @@ class Outage:
     def asked_wait(self) -> float:
         """What remains of a Retry-After."""
         return max(self._asked_to_wait_until - anyio.current_time(), 0)
-
-    @property
-    def seconds(self) -> float:
-        return anyio.current_time() - self._since if self.failure else 0
 
     @property
     def costly(self) -> bool:
@@ -73,8 +69,6 @@ class Outage:
 
     def _fail(self, failure: Failure, *, probing: bool, charged: bool) -> None:
         now = anyio.current_time()
-        if not self.failure:
-            self._since = now
         if probing or not self.failure:
             self._probes += 1
             self._next_probe = now + backoff(self._probes)
