@@ -5,6 +5,7 @@ import pytest
 
 from outlay import Budget, Decision
 from outlay.testing import Reply, ScriptedModel, call
+from relay import Relay, refusing
 from rig import (
     ended,
     job,
@@ -90,8 +91,22 @@ async def test_it_is_let_go_once_keeping_it_would_cost_too_much():
     assert miss < endless.usd - brief.usd < 1.55 * miss
 
 
-@pytest.mark.parametrize(("cache", "steps"), [(False, None), (True, 12)])
-async def test_nothing_is_renewed_with_no_cache_or_few_steps(cache, steps):
+async def test_a_renewal_that_is_refused_is_tried_again_in_time():
+    def busy_once(body):
+        first = body["max_tokens"] == 1 and model.bodies.count(body) == 1
+        return refusing(529, "Overloaded") if first else None
+
+    script = [*READING, call("nap", seconds=400), "done"]
+    model = Relay(ScriptedModel(script), intercept=busy_once)
+    _, history = await run_with_events(model)
+    last = usages(history, "work")[-1]
+    assert (model.renewals, last.cache_read > 0.95 * last.prompt) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("cache", "limits"), [(False, {}), (True, {"steps": 100}), (True, {"tokens": 10**6})]
+)
+async def test_nothing_is_renewed_with_no_cache_or_at_the_cost_of_a_scarcer_limit(cache, limits):
     model = ScriptedModel([*READING, call("nap", seconds=1_000), Reply("done")], cache=cache)
-    result = await run(model, Budget(usd=5, steps=steps))
+    result = await run(model, Budget(usd=5, **limits))
     assert (*ended(result), model.renewals) == ("completed", "done", 0)

@@ -28,7 +28,7 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(outlay):
     model = outlay.serve(ScriptedModel(script, plan=[part("a")]))
     ran = outlay("run", "Find the code.", "--usd", "9", "--usd", "$2")
     assert (ran.code, ran.out) == (0, "It is 7. [red]\\x1b]0;x\\x07\n")
-    assert "Budget: $2, 5h34m." in ran.err
+    assert "Budget: $2, 24h." in ran.err
     assert "will park at any call of shell" in ran.err
     assert all(word in ran.err for word in ("allocated", "spent", "reclaimed", "16686/trace/"))
     assert "\x1b" not in ran.err

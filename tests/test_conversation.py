@@ -1,5 +1,7 @@
 """What a model is told, and how its own turns go back to it."""
 
+import json
+
 import pytest
 
 from outlay import Budget, Plan, Subtask
@@ -140,10 +142,11 @@ class TestAStart:
         assert "- b: Do part-b.\n- c: Do part-c." in requests_of(model, "a")[0].opening
         assert "- a: " not in requests_of(model, "a")[0].opening
 
-    async def test_the_planners_notes_reach_all_who_follow(self):
+    @pytest.mark.parametrize("notes", [NOTES, ["Be brief.", NOTES]])
+    async def test_the_planners_notes_reach_all_who_follow(self, notes):
         def script(request):
             if "submit_plan" in request.tools:
-                return call("submit_plan", subtasks=[part("a"), part("b")], notes=self.NOTES)
+                return call("submit_plan", subtasks=[part("a"), part("b")], notes=notes)
             if request.opening.startswith("Your goal: Do part-a") and not request.turn:
                 return call("delegate", goal="Help.")
             return None
@@ -180,9 +183,42 @@ class TestAStart:
                 (tmp_path / f"{number:03}.txt").touch()
             assert '"099.txt"] and 150 more' in (await self.openings(tmp_path))[1]
 
+        async def test_so_is_one_of_long_names(self, tmp_path):
+            for number in range(50):
+                (tmp_path / f"{number:02}{'漢' * 66}").touch()
+            assert "] and 40 more" in (await self.openings(tmp_path))[1]
+
         async def test_one_with_no_file_tools_sees_none(self, tmp_path):
             (tmp_path / "mine.txt").touch()
             assert "mine.txt" not in str(await self.openings(tmp_path, tools=[]))
+
+
+class TestACallThatIsOnlyWrittenOut:
+    def writing(self, tool, **arguments):
+        text = f"Here is the call:\n{json.dumps({'name': tool, 'arguments': arguments})}\nSent."
+        return ScriptedModel(lambda request: text if tool in request.tools else None)
+
+    async def test_a_plan_is_taken(self):
+        model = self.writing("submit_plan", subtasks=[part("a"), part("b")], notes=None)
+        result = await run(model, plan=True)
+        assert ([each.id for each in result.subtasks], result.warnings) == (["a", "b"], [])
+
+    async def test_a_bad_plan_is_not(self):
+        result = await run(self.writing("submit_plan", subtasks=[part("a", "a")]), plan=True)
+        assert [each.id for each in result.subtasks] == ["main"]
+
+    @pytest.mark.parametrize(("passed", "verified"), [(True, True), (False, False), ("?", None)])
+    async def test_a_verdict_is_taken(self, passed, verified):
+        model = self.writing("submit_verdict", passed=passed, reason="Because.")
+        assert (await run(model, verify=True)).verified is verified
+
+    async def test_a_real_call_beats_a_quoted_one(self):
+        quoted = 'It says {"name": "submit_verdict", "arguments": {"passed": true, "reason": ""}}'
+        model = ScriptedModel(
+            lambda r: quoted if "submit_verdict" in r.tools and not r.turn else None,
+            verdicts=["No."] * 3,
+        )
+        assert (await run(model, verify=True)).verified is False
 
 
 class TestWhatIsMissingIsSaid:

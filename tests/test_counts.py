@@ -23,7 +23,7 @@ from rig import (
 )
 
 PROMPT_FIELDS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-NO_COUNTS = [0, None, -5, 1, "many", [3], 10**12]
+NO_COUNTS = [0, None, -5, 1, "many", [3], 5_000_000, 10**12]
 
 
 def output_as(value):
@@ -69,6 +69,21 @@ async def test_output_below_its_own_thinking_is_not_believed():
         reporting(end=lambda usage: usage | {"output_tokens": 9}),
     )
     assert (await run(model)).spent.unconfirmed_usd > 0.03
+
+
+@pytest.mark.parametrize("thinking", [3_000, 8_000])
+async def test_thinking_that_the_next_prompt_shows_to_be_uncounted_is_charged(thinking):
+    script = noting_facts(runaway(size=300, thinking=thinking))
+    model = Relay(ScriptedModel(script), reporting(end=output_as(20)))
+    result = await run(model, Budget(usd=1))
+    assert (result.stop_reason, "can't be true" in result.error) == ("usd", True)
+
+
+@pytest.mark.parametrize("count", [1, 2_000])
+async def test_a_think_that_was_cut_at_its_limit_is_charged_that_limit(count):
+    model = Relay(ScriptedModel([Reply(thinking=10**6)]), reporting(end=output_as(count)))
+    result = await run(model, Budget(usd=1))
+    assert result.spent.usd == pytest.approx(model.usd)
 
 
 async def test_the_count_at_the_start_is_not_taken_for_the_whole_output():

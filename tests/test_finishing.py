@@ -137,6 +137,38 @@ async def test_a_run_that_stops_says_which_limit_which_worker_and_how_much_more(
     assert (*ended(result), result.shortfall) == ("completed", "done", None)
 
 
+async def test_slow_tools_do_not_meet_a_deadline_that_nobody_stated():
+    model = ScriptedModel([*(call("nap", seconds=900 + n) for n in range(24)), "done"])
+    assert (await run(model, Budget(usd=0.3))).answer == "done"
+
+
+async def test_a_resume_starts_an_unstated_deadline_afresh():
+    down = [Reply(status=429, retry_after=3_000)]
+    async with supervising(
+        ScriptedModel(lambda request: down[0] if down else "done")
+    ) as supervisor:
+        first = await supervisor.run("Do it.")
+        assert (first.stop_reason, first.spent.seconds > 80_000) == ("deadline", True)
+        down.clear()
+        assert (await supervisor.resume(first.run_id)).answer == "done"
+
+
+async def test_a_worker_does_not_wait_out_its_time_behind_anothers_slow_tool():
+    scripts = by_part(a=job(30, thinking=1_200), b=[call("nap", seconds=600), "b"])
+    model = ScriptedModel(scripts, plan=[part("a"), part("b", weight=6)], latency=12)
+    result = await run(model, Budget(usd=1.5, deadline=850), plan=True)
+    assert ended(result) == ("completed", "done")
+
+
+async def test_finished_parts_stay_so_while_what_they_built_on_stays_partial():
+    model = team({"a": 900, "b": 1}, {"a": "", "b": "a"}.get, thinking=1_000)
+    async with supervising(model, plan=True) as supervisor:
+        first = await supervisor.run("Do it.", Budget(usd=0.5))
+        again = await supervisor.resume(first.run_id, {"usd": 0.7})
+    assert (first.unfinished, again.unfinished, again.spent.usd > 0.6) == (["a"], ["a"], True)
+    assert len(requests_of(model, "b")) == 2
+
+
 async def test_the_limit_that_is_named_is_the_one_that_keeps_a_short_conversation_from_going_on():
     model = ScriptedModel([call("lookup", query="a", size=30_000), Reply("never")])
     result = await run(model, Budget(usd=0.055, steps=3))

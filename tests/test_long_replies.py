@@ -14,6 +14,7 @@ from relay import Relay, refusing, slowly
 from rig import (
     by_part,
     ended,
+    job,
     of_type,
     part,
     recorded,
@@ -27,10 +28,11 @@ LOOP = "I will now check the file once more. " * 2_000
 PROSE = " ".join(f"Point {n} is that {n * n} is a square." for n in range(3_000))
 
 
-@pytest.mark.parametrize("thinking", [17_000, 45_000])
+@pytest.mark.parametrize("thinking", [17_000, 45_000, 90_000])
 async def test_a_long_think_is_paid_for_once(thinking):
     model = ScriptedModel([Reply("essay", thinking=thinking)])
-    assert ((await run(model, Budget(usd=1))).answer, model.calls) == ("essay", 1)
+    budget = Budget(usd=thinking / 60_000)  # The think costs 60% of that.
+    assert ((await run(model, budget)).answer, model.calls) == ("essay", 1)
 
 
 async def test_a_large_file_is_written_in_one_call():
@@ -41,11 +43,46 @@ async def test_a_large_file_is_written_in_one_call():
 
 
 async def test_a_cut_off_call_is_never_run_and_the_limit_goes_up_to_the_models_own():
-    model = ScriptedModel([Reply(calls=[("lookup", {"query": "a"})], thinking=100_000), "done"])
-    result = await run(model, Budget(usd=4))
-    assert (*ended(result), result.spent.tool_calls) == ("completed", "done", 1)
-    first, second, _ = model.requests
-    assert (first.max_tokens < 100_000, second.max_tokens, second.turn) == (True, 128_000, 0)
+    long = Reply(calls=[("lookup", {"query": "b"})], thinking=90_000)
+    model = ScriptedModel([call("lookup", query="a"), long, "done"])
+    result = await run(model, Budget(usd=2.3))
+    assert (*ended(result), result.spent.tool_calls) == ("completed", "done", 2)
+    _, cut, again, _ = model.requests
+    assert (cut.max_tokens < 90_000, again.max_tokens, again.turn) == (True, 128_000, 1)
+
+
+async def test_a_worker_that_will_not_write_less_is_not_paid_to_be_cut_off_again():
+    model = ScriptedModel([Reply("essay", thinking=100_000)])
+    async with supervising(model) as supervisor:
+        first = await supervisor.run("Do it.", Budget(usd=1))
+        assert (*ended(first), model.calls) == ("partial", "usd", 2)
+        await supervisor.resume(first.run_id, {"usd": 1.3})
+        assert model.calls == 2
+        advised = {"usd": 1 + first.shortfall.more}
+        assert (await supervisor.resume(first.run_id, advised)).answer == "essay"
+
+
+async def test_one_lost_call_leaves_enough_of_the_default_budget_for_the_work():
+    work = job(20, size=3_000, thinking=800)
+
+    def script(request):
+        return Reply(fault="drop") if request.turn == 2 and not request.attempt else work(request)
+
+    model = ScriptedModel({"Do": script})
+    assert ((await run(model, Budget())).answer, model.usd > 0.25) == ("answer k", True)
+
+
+async def test_nobody_waits_for_room_that_the_deadline_leaves_no_time_for():
+    slow, plan = [Reply("thought", thinking=2_500, delay=150)], [part(name) for name in "abcd"]
+    model = ScriptedModel(by_part(**dict.fromkeys("abcd", slow)), plan=plan)
+    result = await run(model, Budget(usd=0.5, deadline=300), plan=True)
+    assert (*ended(result), result.spent.seconds) == ("completed", "done", 150)
+
+
+async def test_a_call_just_before_the_deadline_risks_little():
+    model = ScriptedModel([call("nap", seconds=79), Reply("late", delay=60)])
+    result = await run(model, Budget(usd=5, deadline=100))
+    assert (result.stop_reason, result.spent.unconfirmed_usd < 0.05) == ("deadline", True)
 
 
 async def test_a_reply_that_the_model_can_never_finish_is_given_up_on():
@@ -72,7 +109,12 @@ async def test_an_older_model_is_asked_for_no_more_than_it_can_write():
 
 
 @pytest.mark.parametrize(
-    "words", ["max_tokens: {} > 8192, which is the maximum", "max_tokens is too large"]
+    "words",
+    [
+        "max_tokens: {} > 8192, which is the maximum",
+        "max_tokens is too large",
+        "The maximum tokens you requested exceeds the model limit of 8192",
+    ],
 )
 async def test_a_limit_that_was_not_known_is_learnt_from_the_refusal(words):
     def too_much(body):

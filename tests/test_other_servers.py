@@ -35,6 +35,21 @@ def unstreamed(stream):
     return httpx2.Response(200, json=start["message"] | whole)
 
 
+def stopping(*reasons):
+    """With these words for `end_turn` and `tool_use`."""
+
+    def edit(stream):
+        (end,) = of_kind(stream, "message_delta")
+        end["delta"]["stop_reason"] = reasons[end["delta"]["stop_reason"] == "tool_use"]
+        return stream
+
+    return edit
+
+
+def framed(old, new):
+    return lambda stream: httpx2.Response(200, content=as_sse(stream).replace(old, new))
+
+
 def of_kind(stream, kind):
     return [event for event in stream if event["type"] == kind]
 
@@ -47,7 +62,6 @@ def of_kind(stream, kind):
         lambda stream: [*stream[:-1], {"type": "error", "error": {"message": "Closed early"}}],
         lambda stream: httpx2.Response(200, content=as_sse(stream[:-1]) + b"data: [DONE]\n\n"),
         lambda stream: httpx2.Response(200, content=as_sse(stream[:-1]).rstrip()),
-        lambda stream: httpx2.Response(200, content=as_sse(stream).replace(b"\n", b"\r\n")),
         unstreamed,
     ],
 )
@@ -55,6 +69,39 @@ async def test_a_whole_reply_is_used_however_it_closes(edit):
     model = Relay(ScriptedModel(["All of it."]), edit)
     result = await run(model)
     assert (result.answer, model.calls, result.spent.unconfirmed_usd) == ("All of it.", 1, 0)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        stopping("stop", "tool_calls"),
+        stopping(None, None),
+        framed(b"\n", b"\r\n"),
+        framed(b"\n\n", b"\n"),
+        framed(b"\n\n", b"\n\n: hello\ndata: ping\n\n"),
+        framed(b', "delta"', b',\ndata: "delta"'),
+        lambda stream: [event | {"index": 0} for event in stream],
+        lambda stream: [e for e in stream if e.get("content_block", {}).get("type") != "text"],
+    ],
+)
+async def test_a_stream_is_read_however_it_is_worded_and_framed(edit):
+    first = Reply("Let me see.", [("lookup", {"query": "a"})])
+    model = Relay(ScriptedModel([first, "All of it."], delta_size=4), edit)
+    result = await run(model)
+    assert (result.answer, model.calls, result.spent.unconfirmed_usd) == ("All of it.", 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("response", "words"),
+    [
+        ({"json": {"error": {"message": "Insufficient credits"}}}, "Insufficient credits"),
+        ({"json": {"error": "No such route"}}, "No such route"),
+        ({"html": "<html>Welcome</html>"}, "a web page"),
+    ],
+)
+async def test_a_200_that_is_no_reply_is_named(response, words):
+    model = Relay(ScriptedModel(), intercept=lambda body: httpx2.Response(200, **response))
+    assert words in (await run(model, Budget(deadline=60))).error
 
 
 async def test_a_reply_with_no_stop_reason_and_no_closing_event_is_not_whole():
@@ -92,6 +139,9 @@ async def test_calls_that_share_an_id_each_get_their_own_result():
         (400, "Input is too long for requested model."),
         (400, "The input token count (9000) exceeds the maximum number of tokens allowed"),
         (400, "Please reduce the length of the messages."),
+        (400, "The decoder prompt (length 9000) is longer than the maximum model length of 8192."),
+        (400, "Prompt exceeds max length"),
+        (502, "Upstream: prompt is too long"),
         (422, "context_length_exceeded"),
         (413, "Request Entity Too Large"),
         (500, "Context size has been exceeded."),

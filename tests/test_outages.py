@@ -11,7 +11,7 @@ import pytest
 
 from outlay import Budget, Supervisor, UsageError
 from outlay.testing import Reply, ScriptedModel, call
-from relay import Relay, refusing
+from relay import Relay, as_sse, refusing
 from rig import (
     by_part,
     ended,
@@ -86,6 +86,58 @@ async def test_money_that_broken_streams_used_up_is_blamed_on_them():
     assert "connection broke" in result.error
 
 
+async def test_a_call_that_was_lost_long_before_the_money_ran_out_is_blamed_too():
+    work = job(60, thinking=1_000)
+    model = ScriptedModel(lambda request: Reply(status=504) if model.calls == 1 else work(request))
+    result = await run(model, Budget(usd=1))
+    assert result.stop_reason == "usd"
+    assert all(words in result.error for words in ("is a worst case", "answered 504"))
+
+
+@pytest.mark.parametrize(("seconds", "how"), [(20, {"status": 504}), (2_000, {"status": 503})])
+async def test_an_outage_does_not_cost_the_run_its_plan(seconds, how):
+    result = await run(down(0, seconds, **how), Budget(usd=1, deadline=3_600), plan=True)
+    assert (*ended(result), len(result.subtasks)) == ("completed", "done", 4)
+
+
+@pytest.mark.parametrize("plan_only", [True, False])
+async def test_a_run_that_never_got_to_plan_does_so_when_it_is_resumed(plan_only):
+    model = down(0, 5, status=429, retry_after=5_000)
+    async with supervising(model, plan=True, plan_only=plan_only) as supervisor:
+        first = await supervisor.run("Do it.", Budget(usd=5, deadline=600))
+        assert (*ended(first), first.warnings) == ("partial", "deadline", [])
+        await anyio.sleep(5_000)
+        result = await supervisor.resume(first.run_id)
+    assert (result.status, "part-d" in str(result)) == ("completed", True)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        lambda: refusing(500, "Too many tokens, please wait before trying again."),
+        lambda: refusing(429, "No.", {"retry-after": "Fri, 31 Dec 99999 23:59:59 GMT"}),
+        lambda: httpx2.Response(
+            200,
+            content=as_sse(
+                [
+                    {
+                        "type": "error",
+                        "error": {
+                            "type": "rate_limit_error",
+                            "message": "Reduce the prompt length.",
+                        },
+                    }
+                ]
+            ),
+        ),
+    ],
+)
+async def test_a_rate_limit_in_an_odd_form_is_waited_out_for_nothing(refusal):
+    model = Relay(ScriptedModel(), intercept=lambda body: len(model.bodies) < 3 and refusal())
+    result = await run(model)
+    assert (*ended(result), result.spent.steps) == ("completed", "done", 1)
+
+
 async def test_an_outage_that_is_over_is_not_blamed_for_a_later_stop():
     result = await run(down(0, 20, status=503), Budget(steps=4))
     assert (*ended(result), result.error) == ("partial", "steps", None)
@@ -134,6 +186,7 @@ async def test_a_probe_that_is_cancelled_leaves_the_next_to_another_run():
         (402, "No.", {"details": {"error_code": "linked_organization_spend_limit_reached"}}),
         (400, "You have reached your specified workspace API usage limits.", {}),
         (400, "Your credit balance is too low to access the Anthropic API.", {}),
+        (429, "You have reached your API usage limits.", {}),
         (429, "No.", {"type": "billing_error"}),
         (429, "No.", {"code": "insufficient_quota"}),
     ],

@@ -56,3 +56,12 @@ def test_a_plan_that_cannot_be_read_says_where(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(UsageError, match=cause):
         load_plan(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "notes",
+    ['"- Be brief.\\n- Message: use fetch"', "\n  - Be brief.\n  - Message: use fetch"],
+)
+def test_notes_may_be_a_list_with_colons_in_it(tmp_path, notes):
+    (tmp_path / "plan.yaml").write_text(f"notes: {notes}\nsubtasks:\n  - {{id: a, goal: Go.}}\n")
+    assert load_plan(tmp_path / "plan.yaml").notes == "- Be brief.\n- Message: use fetch"

@@ -140,6 +140,7 @@ async def test_when_the_closing_call_fails_code_assembles_the_answer():
     result = await run(ScriptedModel(script, plan=[part("a"), part("b")]), plan=True)
     assert ended(result) == ("completed", "done")
     assert result.answer.count("Done.") == 2
+    assert result.warnings[0].startswith("The closing call failed")
 
 
 async def test_a_plan_can_narrow_a_subtasks_tools():

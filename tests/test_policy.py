@@ -14,9 +14,10 @@ from outlay_protocol.budget import NOTHING, Amount
 
 TARIFFS = [
     *map(tariff, ["claude-sonnet-5-6", "claude-haiku-5-5", "claude-opus-5-6"]),
+    tariff("free output", Price(5, 0)),
     tariff("free", Price(0, 0)),
 ]
-SONNET, HAIKU, _, FREE = TARIFFS
+SONNET, HAIKU, *_, FREE = TARIFFS
 
 amounts = st.builds(
     Amount, st.integers(0, 5 * 10**9), st.integers(0, 10**6), st.integers(0, 50), st.integers(0, 50)

@@ -254,6 +254,15 @@ async def test_a_subtask_reopened_long_after_the_tools_changed_starts_afresh():
             assert (await later.resume(run.id)).status == "completed"
 
 
+async def test_a_lone_worker_that_was_cancelled_can_be_resumed():
+    async with supervising(ScriptedModel({"Do": job(5)}, latency=1)) as supervisor:
+        handle = await supervisor.start("Do it.", Budget(usd=5))
+        await anyio.sleep(2.5)
+        handle.cancel("main")
+        assert ended(await handle.result()) == ("cancelled", "cancelled")
+        assert (await supervisor.resume(handle.id)).answer == "answer k"
+
+
 async def test_more_budget_does_not_restart_what_a_person_cancelled():
     model = ScriptedModel(by_part(a=job(99), b=job(20)), plan=[part("a"), part("b")], latency=1)
     async with supervising(model, plan=True) as supervisor:

@@ -199,6 +199,10 @@ class ModelReplied(WorkerEvent):
     budget_told: int | None = None
     """If the request said what budget is left, how many of the thresholds had been passed."""
 
+    @property
+    def why_unconfirmed(self) -> str:
+        return self.error or "The server's token counts are missing, or can't be true."
+
 
 class Compacted(WorkerEvent):
     """The worker carries on in a fresh conversation."""

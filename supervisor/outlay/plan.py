@@ -60,6 +60,10 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
         )
 
 
+def notes_as_text(notes: str | list[str] | None) -> str:
+    return "\n".join(f"- {note}" for note in notes) if isinstance(notes, list) else notes or ""
+
+
 def _fault(subtask: Subtask, ids: Collection[str], tools: Collection[str]) -> str | None:
     # Outlay's own workers are named with brackets, and children with slashes.
     name = subtask.id

@@ -1,6 +1,6 @@
 """Reads a plan that a person saved or typed, as JSON or YAML."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import msgspec
 import yaml
 
 from outlay import jsonc
-from outlay.plan import Plan
+from outlay.plan import Plan, notes_as_text
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import one_line, well_formed
 
@@ -50,10 +50,20 @@ def _mapping(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
             raise ValueError(f"the field `{name}` is given twice in one place")
         if name in ("after", "tools") and value and isinstance(value, str):
             value = [value]
-        if name == "notes" and isinstance(value, list) and all(isinstance(n, str) for n in value):
-            value = "\n".join(f"- {_trimmed(note)}" for note in value)
+        if name == "notes" and isinstance(value, list | dict):
+            value = notes_as_text(list(_lines(value)))
         fields[name] = list(map(_trimmed, value)) if isinstance(value, list) else _trimmed(value)
     return {name: value for name, value in fields.items() if value not in (None, "")}
+
+
+def _lines(notes: Any) -> Iterator[str]:
+    """YAML takes a note with a colon in it for a mapping."""
+    if isinstance(notes, dict):
+        yield from (f"{name}: {', '.join(_lines(note))}" for name, note in notes.items())
+    elif isinstance(notes, list):
+        yield from (line for note in notes for line in _lines(note))
+    elif notes:
+        yield str(_trimmed(notes))
 
 
 def _trimmed(value: Any) -> Any:

@@ -38,6 +38,8 @@ class RunState:
         """Each is a tool, and the subject of the call that was approved."""
         self.files = ChangedFiles()
         self.warned = False
+        self.largest_loss: events.ModelReplied | None = None
+        """Of the calls that were charged a worst case."""
         self.ended: events.RunEnded | None = None
         self.seq, self.elapsed = started.seq, 0.0
 
@@ -81,6 +83,9 @@ class RunState:
                 for job in event.subtasks:
                     self.subtasks.append(job.id)
                     self._hire(job)
+            case events.ModelReplied() if event.unconfirmed:
+                losses = event, self.largest_loss or event
+                self.largest_loss = max(losses, key=lambda loss: loss.unconfirmed)
             case events.Reopened():
                 for name in event.workers:
                     self.workers[name].reopen()

@@ -7,7 +7,7 @@ import msgspec
 
 from outlay import events
 from outlay.approvals import Decision
-from outlay.model.request import Block, Conversation, text_blocks, text_of
+from outlay.model.request import Block, Conversation, has_thinking, text_blocks, text_of
 from outlay_protocol.envelope import Envelope, decode_envelope, failure
 from outlay_protocol.messages import Effect
 from outlay_protocol.text import one_line, shorten
@@ -51,11 +51,16 @@ class WorkerState:
     findings: deque[str] = field(default_factory=lambda: deque(maxlen=_FINDINGS_KEPT))
     claim: str | None = None
     """What it offers as its finished work."""
+    last_said: str = ""
     last_words: str | None = None
     """What it said when it was wrapped up, if it has done nothing since."""
     cut_at: int = 0
-    """The `max_tokens` that its last reply ran into, if it did."""
+    """The highest `max_tokens` that its latest replies ran into, if they did."""
+    cuts: int = 0
+    """How many in a row did."""
     last_output: int = 0
+    room_for_thinking: int = 0
+    """The most output that its last reply could have hidden."""
     budget_told: int | None = None
     outage: str | None = None
     """Why it had to wait for the model, if no reply has come since."""
@@ -163,10 +168,12 @@ class WorkerState:
         if said:
             self.findings.append(f"Said: {shorten(said, 4 * _LONGEST_FINDING)}")
         if event.stop_reason == "max_tokens":
-            self.cut_at = hold.max_tokens
+            self.cut_at, self.cuts = max(self.cut_at, hold.max_tokens), self.cuts + 1
         if not event.kept:
             return
-        self.cut_at, self.last_output = 0, event.usage.output or max(self.last_output, self.cut_at)
+        self.last_output = event.usage.output or max(self.last_output, self.cut_at)
+        self.cut_at = self.cuts = 0
+        self.room_for_thinking = hold.max_tokens * has_thinking(event.content)
         if event.budget_told is not None:
             self.budget_told = event.budget_told
         user = self.user_turn(event.sent)
@@ -178,7 +185,7 @@ class WorkerState:
             for b in event.content
             if b["type"] == "tool_use"
         }
-        self.claim = self.last_words = None
+        self.claim, self.last_words, self.last_said = None, None, said
         if not self.calls and self.job.role in SUBMIT_TOOLS:
             self.bad_submissions += 1
         elif not self.calls:

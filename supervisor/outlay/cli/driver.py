@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
+import msgspec
 
 from outlay.cli import launch, summary
 from outlay.cli.attendant import Attendant
@@ -33,7 +34,7 @@ def run(flags: Flags) -> int:
         setup["nats"] = nats_in(flags)
         result = anyio.run(_drive, setup, lambda s: s.start(task, budget, tenant=tenant))
     if flags["plan_only"] and result and result.status == "completed":
-        print(result.answer if not sys.stdout.isatty() else plain(result.answer))
+        print_json(msgspec.Raw(result.answer))
         return 0
     return _report(result, flags["as_json"])
 

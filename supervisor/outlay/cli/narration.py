@@ -51,8 +51,8 @@ def _line(event: events.AnyEvent, budget: Budget) -> Line | None:
         case events.Waiting(on=on) if on not in ("child", "room"):
             return Line(f"waits for {'a ' * (on in ('person', 'host'))}{on}", "dim", on == "host")
         case events.ModelReplied() if event.unconfirmed:
-            why = event.error or "The server's token counts are missing, or can't be true."
-            return Line(f"{why} Charged {dollars(event.cost.usd)}, at worst.", "yellow")
+            charged = f"Charged {dollars(event.cost.usd)}, at worst."
+            return Line(f"{event.why_unconfirmed} {charged}", "yellow")
         case events.ToolEnded():
             result = decode_envelope(event.result)
             ended = "" if result.status == "success" else f": {result.error_type or result.status}"

@@ -60,13 +60,14 @@ def closing(out: Console, state: RunState, result: Result, *, resumable: bool = 
     spent = result.spent
     unsure = f" ({dollars(spent.unconfirmed_usd)} unconfirmed)" if spent.unconfirmed_usd else ""
     checked = {True: ", verified", False: "", None: ", not verified"}[result.verified]
+    judged = result.status == "completed" and not state.settings.plan_only
     out.print()
     out.print(shares(state) if state.settings.plan_only else accounts(state))
     out.print()
     out.print(
         status(result.status, result.stop_reason)
         + Text(
-            f"{checked if result.status == 'completed' else ''}: {dollars(spent.usd)}{unsure} of"
+            f"{checked * judged}: {dollars(spent.usd)}{unsure} of"
             f" ${state.budget.usd:g}, {counted(spent.tokens, 'token')},"
             f" {counted(spent.tool_calls, 'tool call')}, {duration(spent.seconds)}.",
             "default",

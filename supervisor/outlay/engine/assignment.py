@@ -40,8 +40,7 @@ class Assignment:
         self._alone = (
             works and not job.parent and (job.role == "repair" or len(session.state.plan) == 1)
         )
-        self._left_at_start = session.state.ledger.run.unspent + self.account.spent
-        self._set_times()
+        self.set_times()
 
     @property
     def tariff(self) -> Tariff:
@@ -51,7 +50,7 @@ class Assignment:
         """What it must leave for those who come after."""
         reserve = self.session.treasury.reserve
         if self.worker.job.role == "planner":
-            return policy.kept_from_planner(self._left_at_start)
+            return policy.kept_from_planner(self.session.state.ledger.run.unspent + self._used)
         if self.closes or (purpose == "wrap_up" and self._alone):
             return NOTHING
         if purpose == "wrap_up":  # The closing call is the shorter for it.
@@ -64,11 +63,16 @@ class Assignment:
     def available(self) -> Amount:
         """What it has, and could borrow. A planner should do with its share."""
         if self.worker.job.role == "planner":
-            return self.account.allocated.beyond(self.account.spent)
+            return self.account.allocated.beyond(self._used)
         return self.purse().spendable
 
     def seconds_left(self) -> float:
         return self.deadline - self.session.clock.now()
+
+    @property
+    def _used(self) -> Amount:
+        """What was lost to an outage is the whole run's loss, and doesn't count against it."""
+        return self.account.spent - Amount(self.account.unconfirmed)
 
     def _own_tools(self) -> list[AnyTool]:
         session, role = self.session, self.worker.job.role
@@ -81,7 +85,7 @@ class Assignment:
             return [own_tools.submit_verdict]
         return [own_tools.delegate] if role != "closer" and session.may_delegate else []
 
-    def _set_times(self) -> None:
+    def set_times(self) -> None:
         """Each level stops a little before the one above it, which needs its last words."""
         end, reserve, now = (
             self.session.deadline,
@@ -90,6 +94,8 @@ class Assignment:
         )
         self.deadline = end if self.closes else end - reserve * (1 + self.depth / 4)
         self.wrap_up_by = end if self._alone else self.deadline + reserve / (4 if self.depth else 2)
+        self.latest = self.deadline
+        """A planner's deadline is sooner, unless an outage holds it up."""
         self.submit_by = now + 0.75 * (self.deadline - now)
         if self.worker.job.role == "planner":
             # Cutting a call short costs its worst case, so it is asked well before it is stopped.

@@ -103,8 +103,10 @@ class Caller:
                 return order, quote, output
 
     def _max_tokens(self, order: Order, quote: Quote, purse: policy.Purse) -> int | None:
-        most = min(order.appetite.most, self.most_output(order.request))
-        return policy.max_tokens(quote, order.appetite._replace(most=most), purse)
+        appetite = order.appetite
+        most = min(appetite.most, self.most_output(order.request))
+        enough = 0 if self._session.short_of_time else appetite.enough
+        return policy.max_tokens(quote, appetite._replace(enough=enough, most=most), purse)
 
     async def _wait_for_room(self, order: Order, quote: Quote) -> None:
         def has_room() -> bool:
@@ -114,7 +116,8 @@ class Caller:
 
     async def _sit_out(self, failure: Failure, own_wait: float = 0.0) -> None:
         """Wait until a call may leave, and for `own_wait` at least."""
-        if self._outage.asked_wait > max(self._assignment.seconds_left(), _LONGEST_SEATED_WAIT):
+        seconds_left = self._assignment.latest - self._session.clock.now()
+        if self._outage.asked_wait > max(seconds_left, _LONGEST_SEATED_WAIT):
             wait = f"It asks for a wait of {self._outage.asked_wait:.0f} s."
             raise Stop("deadline", f"{failure.message} {wait}")
         self._session.emit(events.Waiting(self._worker.id, "model", failure.message))

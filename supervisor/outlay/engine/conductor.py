@@ -116,11 +116,13 @@ async def _run_subtask(session: Session, worker: WorkerState) -> None:
 
 async def _brief(session: Session, worker: WorkerState, inputs: list[WorkerState]) -> None:
     given = prompts.fingerprint(inputs)
+    # Finished work is not done again for a result that is still partial.
+    whole = {each.id for each in inputs}.isdisjoint(session.state.unfinished)
     if worker.brief is None:
         files = await listing(session, worker.job.tools)
         brief = prompts.worker_brief(worker.job, session.state, files)
         session.emit(events.Briefed(worker.id, brief, given))
-    elif given != worker.inputs:
+    elif given != worker.inputs and (whole or not worker.claim):
         session.emit(events.Briefed(worker.id, prompts.changed_inputs(inputs), given))
 
 

@@ -12,7 +12,7 @@ from outlay.engine.ending import close_books, outcome_of
 from outlay.engine.recorder import Recorder
 from outlay.engine.reopening import still_lacking
 from outlay.engine.shortfall import explained, shortfall_of
-from outlay.engine.stops import EXPLANATIONS, LIMITS, Stop
+from outlay.engine.stops import EXPLANATIONS, LIMITS, Stop, why_it_stopped
 from outlay.engine.typed import typed_output
 from outlay.errors import JournalError
 from outlay.money.ledger import Account
@@ -102,7 +102,8 @@ def _result(state: RunState, ending: Ending, seconds: float) -> Result:
     answer = ending.answer or _assembled(current)
     if stop:
         answer = f"{answer}\n\n{_what_is_left(state, stop, unfinished)}".strip()
-    error, shortfall = (stop and stop.detail) or None, shortfall_of(state, stop)
+    error = (stop.detail or _losses(state, stop)) if stop else None
+    shortfall = shortfall_of(state, stop)
     if stop and ending.unchanged:
         answer = ending.unchanged.answer
         error = (
@@ -158,13 +159,28 @@ def _cause(state: RunState, stop: Stop) -> str:
     return explained(shortfall) if shortfall else stop.detail or ""
 
 
+def _losses(state: RunState, stop: Stop) -> str | None:
+    """If worst-case charges had a real part in the money's running out."""
+    run, loss = state.ledger.run, state.largest_loss
+    if loss and stop.reason in ("usd", "tenant") and run.unconfirmed > run.spent.nano_usd / 10:
+        lost = f"${run.unconfirmed / NANO:.4f} of the spend is a worst case, not a confirmed bill."
+        return f"{lost} {loss.why_unconfirmed}"
+    return None
+
+
 def _warnings(state: RunState) -> list[str]:
-    dropped = f"The planner gave no plan, so one worker took the whole task. {state.plan_dropped}"
-    return [dropped] * bool(state.plan_dropped) + [
-        f"The verifier gave no verdict on {subject or 'the answer'}. {verdict.reason}"
-        for subject, verdict in state.verdicts.items()
-        if verdict.passed is None
-    ]
+    warnings = []
+    if why := state.plan_dropped:
+        warnings.append(f"The planner gave no plan, so one worker took the whole task. {why}")
+    closers = [worker for worker in state.children(None) if worker.job.role == "closer"]
+    if closers and (ended := closers[-1].outcome) and ended.status != "completed":
+        why = why_it_stopped(ended)
+        warnings.append(f"The closing call failed, so the answer is the subtasks' own. {why}")
+    for subject, verdict in state.verdicts.items():
+        if verdict.passed is None:
+            about = subject or "the answer"
+            warnings.append(f"The verifier gave no verdict on {about}. {verdict.reason}")
+    return warnings
 
 
 def _resume_command(state: RunState, stop: Stop | None, shortfall: Shortfall | None) -> str | None:

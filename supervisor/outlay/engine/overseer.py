@@ -79,15 +79,19 @@ class _Overseer:
         return stop
 
     async def _work_until_stopped(self) -> Stop | None:
+        assignment = self._assignment
         try:
-            with self._session.clock.move_on_at(self._assignment.deadline):
-                await self._work()
-                return None
+            while True:
+                with self._session.clock.move_on_at(assignment.deadline):
+                    await self._work()
+                    return None
+                if assignment.deadline == assignment.latest or not self._worker.outage:
+                    return Stop("deadline")
+                assignment.set_times()
         except Stop as stop:
             return stop
         finally:
             await self._seat.leave()
-        return Stop("deadline")
 
     async def _work(self) -> None:
         worker, actor = self._worker, self._actor

@@ -12,7 +12,7 @@ from outlay import events
 from outlay.concurrency import Pulse
 from outlay.engine.assignment import Assignment
 from outlay.engine.stops import Fatal, Stop
-from outlay.model.counts import Charge, believable, charge
+from outlay.model.counts import Charge, believable, charge, unexplained
 from outlay.model.reply import Reply
 from outlay.model.request import Request, text_of
 from outlay.money.policy import Appetite
@@ -117,15 +117,19 @@ class Payer:
     def _charge(self, request: Request, quote: Quote, reply: Reply) -> Charge:
         if not reply.billable:
             return Charge(Usage(), NOTHING, 0)
-        usage, counted = reply.counts.usage, reply.complete and reply.counts.final
-        return charge(
-            quote,
-            reply.max_tokens,
-            usage,
-            self._assignment.tariff,
-            prompt=believable(usage.prompt, request.size, request.blocks),
-            output=counted and believable(usage.output, math.inf, lambda: reply.content),
-        )
+        usage, tariff = reply.counts.usage, self._assignment.tariff
+        window = tariff.context_window and max(tariff.context_window, quote.prompt)
+        prompt = believable(usage.prompt, request.size, request.blocks, window)
+        # A prompt that has grown by more than was sent holds earlier output that went uncounted.
+        missed = unexplained(usage, quote.prompt) if prompt else 0
+        missed *= missed <= self._worker.room_for_thinking
+        abilities = self._gateway.abilities(request.model)
+        abilities.counts_thinking &= not missed
+        hidden = reply.thought and (reply.stopped_short or not abilities.counts_thinking)
+        counted = reply.complete and reply.counts.final and not hidden
+        output = counted and believable(usage.output, math.inf, lambda: reply.content, window)
+        paid = charge(quote, reply.max_tokens, usage, tariff, prompt=prompt, output=output)
+        return paid.plus(tariff.cost(Usage(output=missed)))
 
     def _settle(self, order: Order, hold: events.ModelCalled, reply: Reply, paid: Charge) -> None:
         if self._tab:

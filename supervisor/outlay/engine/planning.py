@@ -7,13 +7,14 @@ from outlay.engine import own_tools, prompts
 from outlay.engine.overseer import consult
 from outlay.engine.reserve import keep_reserve, reserve_for
 from outlay.engine.session import Session
-from outlay.engine.stops import Fatal, Stop, why_it_stopped
+from outlay.engine.stops import LIMITS, Fatal, Stop, why_it_stopped
 from outlay.engine.workspace_listing import listing
 from outlay.money import policy
-from outlay.plan import Plan, Subtask
+from outlay.plan import Plan, Subtask, notes_as_text
 from outlay.worker_state import WorkerState
 
 WHOLE_TASK = "main"
+_SUBMIT_PLAN = own_tools.plan_submission((), ())
 
 
 async def make_plan(session: Session) -> None:
@@ -21,12 +22,7 @@ async def make_plan(session: Session) -> None:
     plan = await planner.plan() if given is True else None
     if not plan:
         plan = given if isinstance(given, Plan) else Plan([Subtask(WHOLE_TASK, session.state.task)])
-        if session.settings.review_plan:
-            if isinstance(verdict := await _show(session, plan), str):
-                raise Stop(
-                    "cancelled", "The plan was sent back, and there is no planner to revise it."
-                )
-            plan = verdict
+        plan = await _accepted_as_it_is(session, plan)
     session.emit(events.Planned(_jobs(plan), notes=plan.notes, dropped=planner.failure))
 
 
@@ -65,10 +61,16 @@ class _Planner:
         )
         if outcome.stop_reason == "error" and not state.ledger.run.spent.steps:
             raise Fatal(outcome.error)  # Nothing got through, and no worker would do better.
-        if outcome.status != "completed":
-            self.failure = why_it_stopped(outcome)
-            return None
-        return self._accepted or _read(outcome.answer)
+        if outcome.stop_reason == "deadline" and outcome.error:  # An outage took all the time.
+            raise Stop("deadline", outcome.error)
+        if outcome.status == "completed":
+            return self._accepted or _read(outcome.answer)
+        written = own_tools.submission(_SUBMIT_PLAN, state.workers[name])
+        if written and not (plan := _plan(**written)).fault(session.tool_names):
+            return await _accepted_as_it_is(session, plan)
+        over = outcome.stop_reason in LIMITS and not outcome.error
+        self.failure = "Its share of the budget was too small." if over else why_it_stopped(outcome)
+        return None
 
     async def _review(self, planner: WorkerState) -> str | None:
         assert planner.claim
@@ -79,6 +81,13 @@ class _Planner:
             plan = verdict
         self._accepted = plan
         return None
+
+
+async def _accepted_as_it_is(session: Session, plan: Plan) -> Plan:
+    verdict = await _show(session, plan) if session.settings.review_plan else plan
+    if isinstance(verdict, str):
+        raise Stop("cancelled", "The plan was sent back, and there is no planner to revise it.")
+    return verdict
 
 
 async def _show(session: Session, plan: Plan) -> Plan | str:
@@ -98,7 +107,11 @@ async def _show(session: Session, plan: Plan) -> Plan | str:
 
 
 def _read(arguments: str) -> Plan:
-    return Plan(**own_tools.submitted(own_tools.plan_submission((), ()), arguments))
+    return _plan(**own_tools.submitted(_SUBMIT_PLAN, arguments))
+
+
+def _plan(subtasks: list[Subtask], notes: str | list[str] | None) -> Plan:
+    return Plan(subtasks, notes_as_text(notes))
 
 
 def _jobs(plan: Plan) -> list[events.Job]:

@@ -15,6 +15,7 @@ from outlay.engine.recorder import Recorder
 from outlay.engine.stops import Stop
 from outlay.settings import Settings
 from outlay.state import RunState
+from outlay.worker_state import WorkerState
 from outlay_protocol.budget import PARTS, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
@@ -32,7 +33,7 @@ def limits_on_resume(state: RunState, budget: Budget, limits: Limits) -> Limits:
         if getattr(passed, part) and getattr(budget, part):
             used = getattr(run.spent + run.held, part)
             raise UsageError(f"The run has used {used:g} {part} already: give a total above that.")
-    return Limits(limits.amount + passed, limits.seconds)
+    return Limits(limits.amount + passed, budget.deadline or state.elapsed + limits.seconds)
 
 
 def seconds_until_fenced(state: RunState) -> float:
@@ -49,7 +50,9 @@ def resume(
 ) -> None:
     state = recorder.state
     close_books(recorder)
-    fell_short = bool(state.ended and state.ended.result.status in ("partial", "failed"))
+    status = state.ended.result.status if state.ended else None
+    lone_part_cancelled = status == "cancelled" and [*map(_status, state.plan)] == ["cancelled"]
+    fell_short = status in ("partial", "failed") or lone_part_cancelled
     hopeless = reopening.limits_still_met(state, limits, settings)
     reopened = reopening.on_resume(state, hopeless) if fell_short or budget != state.budget else []
     if cut_off := fell_short and not reopened and reopening.cut_off_at_the_end(state):
@@ -80,6 +83,10 @@ async def abandon(recorder: Recorder) -> Result:
     for worker in recorder.state.workers.values():
         withdraw_requests(recorder, worker, "The run was cancelled.")
     return await finish(recorder, Ending(stop=Stop("cancelled")))
+
+
+def _status(worker: WorkerState) -> str | None:
+    return worker.outcome.status if worker.outcome else None
 
 
 def _changed_tools(before: list[ToolSpec], after: list[ToolSpec]) -> list[str]:

@@ -13,6 +13,8 @@ from outlay_protocol.messages import Assign, Begin, Dismiss, FromWorker, Think, 
 SILENCE_SECONDS = 30.0
 """How long a worker that is running no tool may take to answer."""
 _TRIES = 3
+_PATIENCE = 0.2
+"""The share of its time that a worker waits for others, who may be in a slow tool."""
 
 
 class WorkerLost(Exception):
@@ -83,8 +85,14 @@ class Seat:
 
     async def wait_for_budget(self, need: Need) -> None:
         """Let another have the seat until it is this worker's turn, or stop if it never will be."""
-        reserve = self._assignment.reserve("work")
-        await self._session.treasury.wait_for_turn(self._worker.id, need, reserve, self.leave)
+        treasury, clock = self._session.treasury, self._session.clock
+        worker, reserve = self._worker.id, self._assignment.reserve("work")
+        while True:
+            patience = max(_PATIENCE * self._assignment.seconds_left(), 1)
+            with clock.move_on_at(clock.now() + patience):
+                return await treasury.wait_for_turn(worker, need, reserve, self.leave)
+            if treasury.lend_out_of_turn(worker, need, reserve):
+                return None
 
     async def send(self, message: ToWorker) -> None:
         assert self._link

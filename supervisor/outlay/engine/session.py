@@ -14,7 +14,7 @@ from outlay.engine.recorder import Recorder
 from outlay.engine.stops import Stop
 from outlay.engine.treasury import Treasury
 from outlay.money import policy
-from outlay.money.prices import Tariff
+from outlay.money.prices import Tariff, Usage
 from outlay.permissions import Permissions
 from outlay.repeats import Changes
 from outlay.settings import Check
@@ -27,6 +27,8 @@ from outlay_workers.tools import AnyTool
 if TYPE_CHECKING:
     from outlay.cluster.shared_tenants import SharedTenants
     from outlay.model.gateway import Gateway
+
+_USUAL_TOKENS_A_SECOND = 50
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,14 @@ class Session:
 
     @property
     def short_of_time(self) -> bool:
-        """A stated deadline is being used up faster than the money."""
-        money_used = self.state.ledger.run.spent.usd / self.state.budget.usd
-        return bool(self.state.budget.deadline) and self.clock.now() / self.deadline > money_used
+        """A stated deadline would come before the money ran out, if workers took turns."""
+        if not self.state.budget.deadline:
+            return False
+        run, now = self.state.ledger.run, self.clock.now()
+        writing = Usage(output=int(_USUAL_TOKENS_A_SECOND * (self.deadline - now)))
+        tariff = self.tariff(self.settings.worker_model or self.settings.model)
+        too_slow_so_far = now / self.deadline > run.spent.nano_usd / run.limit.nano_usd
+        return too_slow_so_far or tariff.cost(writing) < run.unspent.nano_usd
 
     def tariff(self, model: str) -> Tariff:
         return self.services.gateway.tariff(model, self.settings.price_of(model))

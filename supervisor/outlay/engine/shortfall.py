@@ -18,7 +18,8 @@ def shortfall_of(state: RunState, stop: Stop | None) -> Shortfall | None:
         return None
     unfinished = [w for w in (*state.plan, *state.children(None)[-1:]) if w.id in state.unfinished]
     unfinished = list(dict.fromkeys(unfinished))
-    stopped = [w.outcome for w in unfinished if w.outcome and w.outcome.stop_reason in LIMITS]
+    subtasks = [worker for worker in unfinished if worker.job.role == "worker"] or unfinished
+    stopped = [w.outcome for w in subtasks if w.outcome and w.outcome.stop_reason in LIMITS]
     first = min(stopped, key=lambda e: (e.stop_reason != stop.reason, e.seq), default=None)
     needed = (first and first.needed) or NOTHING
 

@@ -8,14 +8,15 @@ from outlay.engine.payment import Order, Payer, usable
 from outlay.engine.shrinking import Shrinker
 from outlay.engine.stops import Stop
 from outlay.model.reply import Reply
-from outlay.model.request import Request
+from outlay.model.request import Request, text_of
 from outlay.money import policy
 from outlay.money.policy import Appetite
-from outlay_protocol.budget import LARGEST_COUNT, Amount
+from outlay_protocol.budget import Amount
 from outlay_protocol.result import StopReason
 
 _MOST_WASTED_REPLIES = 3
 _TURNS_BEFORE_SUBMITTING = 12
+_FASTEST_TOKENS_A_SECOND = 400
 _THRESHOLDS = (0.5, 0.75, 0.9)
 """The model is told its budget as it passes these. Told after every result, it stops early."""
 
@@ -54,7 +55,8 @@ class Thinker:
         news, passed = self._budget_note or (None, None)
         texts = list(dict.fromkeys(filter(None, [*prompts.unsent(self._worker), news, urging])))
         recorded = texts, len(self._worker.notes), passed
-        return Order(self._request(texts), "work", self._appetite(), *recorded)
+        request = self._request(texts)
+        return Order(request, "work", self._appetite(request), *recorded)
 
     def _budget_news(self) -> tuple[str, int] | None:
         """What to say, and how many thresholds have been passed, if it has yet to hear of one."""
@@ -75,12 +77,17 @@ class Thinker:
         pairs = zip(spent, (*left.parts(), max(seconds, 0)), strict=True)
         return max(used and used / (used + rest) for used, rest in pairs)
 
-    def _appetite(self) -> Appetite:
-        worker = self._worker
+    def _appetite(self, request: Request) -> Appetite:
+        worker, most = self._worker, self._caller.most_output(request)
         usual = min(2 * worker.last_output, policy.ROOM_TO_THINK)
         wanted = max(4 * worker.cut_at, usual, policy.USEFUL_OUTPUT)
-        enough = policy.USEFUL_OUTPUT if self._session.short_of_time else policy.ROOM_TO_THINK
-        return Appetite(policy.LEAST_OUTPUT, wanted, enough, LARGEST_COUNT)
+        # Told to write less, it didn't, so only more room than it had is worth paying for.
+        least = min(policy.LEAST_OUTPUT + worker.cut_at * (worker.cuts > 1), most)
+        # More than it has time to write would only make it dearer to cut off.
+        in_time = int(_FASTEST_TOKENS_A_SECOND * self._assignment.seconds_left())
+        thinks_long = not worker.exchanges or self._session.settings.effort in ("xhigh", "max")
+        ample = most if thinks_long else policy.AMPLE_OUTPUT
+        return Appetite(least, wanted, policy.ROOM_TO_THINK, max(wanted, in_time), ample)
 
     def _order_to_submit(self) -> str | None:
         """A planner or verifier isn't wrapped up, so it is told while it can still afford to."""
@@ -125,15 +132,13 @@ class Thinker:
                 raise Stop("error", problem)
             if reply.malformed or reason == "schema_enforcement_failed":
                 self._nudge(prompts.MALFORMED_REPLY)
-            elif reason != "pause_turn":
+            elif reason != "pause_turn" and not text_of(reply.content):
                 self._nudge(prompts.EMPTY_REPLY)
 
     def _recover_from_cut(self, reply: Reply) -> None:
         """The next attempt asks for more room. If there is none to give, it must write less."""
         request, purse = self._request(), self._assignment.purse()
-        # Some servers stop short of the limit that they were given, and don't say so.
-        stopped_short = 0 < reply.counts.usage.output < reply.max_tokens / 2
-        if stopped_short or reply.max_tokens >= self._caller.most_output(request):
+        if reply.stopped_short or reply.max_tokens >= self._caller.most_output(request):
             problem = "Its replies were longer than the model can write."
             self._warn_or_stop(prompts.REPLY_TOO_LONG, "error", problem)
         elif self._payer.quote(request).output_within(purse.unspent, purse.kept) < (

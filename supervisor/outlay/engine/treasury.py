@@ -106,6 +106,12 @@ class Treasury:
         if waiter.refusal:
             raise waiter.refusal
 
+    def lend_out_of_turn(self, worker: str, need: Need, reserve: Amount) -> bool:
+        """Have all lend to it, if they can without touching their floors."""
+        if possible := not policy.lacking(need, self.purse(worker, reserve)):
+            self._lend(worker, need.likely)
+        return possible
+
     def review(self) -> None:
         """Call this whenever a worker ends, or starts or stops waiting."""
         for worker in self._least_borrowed_first():

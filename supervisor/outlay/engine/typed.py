@@ -7,15 +7,16 @@ from typing import Any, Literal
 
 import msgspec
 
-_Standing = Literal["stated", "labelled", "mentioned"]
-"""Plainly a value; one that ends the answer, after a colon; or one that may be mere prose."""
+_Standing = Literal["stated", "inline", "labelled", "mentioned"]
+"""Plainly a value; the same in mid-sentence; one that ends the answer, after a colon; or one that
+may be mere prose."""
 
 # Each failure of `raw_decode` counts the lines before it, so many would take quadratic time.
 _MOST_MALFORMED = 1_000
 _DECODER = json.JSONDecoder()
 
-_ATOM = r"(?:-?\d++(?:\.\d++)?(?:[eE][+-]?\d++)?|true|false|null)"
-_SCALAR = rf'(?:{_ATOM}|True|False|None|"(?:[^"\\\n]|\\.)*+"?)'
+_ATOM = r"(?:[-−]?\d++(?:\.\d++)?(?:[eE][+-]?\d++)?|[Tt]rue|[Ff]alse|null)"
+_SCALAR = rf'(?:{_ATOM}|None|"(?:[^"\\\n]|\\.)*+"?)'
 _MARKUP = r"[ \t\r*`]*+"
 # Brackets as prose has them: [1], [2, 3], [ ], [x], [Smith, 2020], {name}, {}.
 _ASIDE = r"""(?: \[\^?\d++(?:[,–-][ ]?\d++)*+\] | \[[ ]?\] | \{\}
@@ -26,11 +27,13 @@ _PIECE = re.compile(
         | (?P<fence>```(?i:json)\b)
         | :{_MARKUP} (?!\[\d++\]) (?P<labelled>{_SCALAR}|{_ASIDE}) [\s*`.]*+\Z
         | \[[^][\n]*+\]\([^()\s]*+\) | \[[ ]\]  # a link or a checkbox, passed over
+        | (?<=\w)\[(?:\w++|"\w++")\] | \[[\d.]++,[ ]?[\d.]++\)  # and a subscript, or a range
         | (?P<mentioned>{_ASIDE} | (?<![\w.]){_ATOM}(?!\w) | "[^"\n{{[]*+")
         | (?P<opener>[{{[])""",
     re.MULTILINE | re.VERBOSE,
 )
 _STRUCTURE = re.compile(r"""[][{}]|```|"(?:[^"\\]|\\.)*+"?|(?<!\w)'[^'\n]*+'""", re.DOTALL)
+_GOES_ON = re.compile(r"[ `*]*+\w")
 _CLOSED_TOO_SOON = re.compile(r'\s*+(?:[]}]|,\s*+"[^"\n]*+"\s*+:)')
 
 
@@ -46,10 +49,13 @@ def typed_output(answer: str, kind: Any) -> Any:
 def _last_value(answer: str, decoder: msgspec.json.Decoder[Any]) -> str:
     last = rival = None
     for text, standing in _pieces(answer):
-        if standing == "stated":
+        if standing == "inline" and _unrelated(last, text):
+            rival = text
+        elif standing in ("stated", "inline"):
             last, rival = text, None
-        elif _fits(text, decoder):
-            if standing == "labelled" or (last is None and text[0] == "["):
+        elif _fits(text.lower() if text in ("True", "False") else text, decoder):
+            # One number in brackets is more likely a citation or an index than a list.
+            if standing == "labelled" or (last is None and text[0] == "[" and "," in text):
                 last, rival = text, None
             elif text != last:
                 rival = text
@@ -61,6 +67,15 @@ def _last_value(answer: str, decoder: msgspec.json.Decoder[Any]) -> str:
         # A remark or a correction? Only the model knows.
         raise msgspec.DecodeError(f"the prose after the value has another, {rival[:80]}")
     return last
+
+
+def _unrelated(earlier: str | None, later: str) -> bool:
+    """Whether they are objects with no field in common, so that one is no draft of the other."""
+    try:
+        first, second = (msgspec.json.decode(t or "", type=dict) for t in (earlier, later))
+    except msgspec.DecodeError:
+        return False
+    return bool(first) and first.keys().isdisjoint(second)
 
 
 def _fits(text: str, decoder: msgspec.json.Decoder[Any]) -> bool:
@@ -90,7 +105,10 @@ def _pieces(answer: str) -> Iterator[tuple[str, _Standing]]:
                     end = _end_of_malformed(answer, piece.start())
                 if _CLOSED_TOO_SOON.match(answer, end):
                     end = _end_of_malformed(answer, end, depth=1)
-                yield answer[piece.start() : end], "stated"
+                yield (
+                    answer[piece.start() : end],
+                    "inline" if _GOES_ON.match(answer, end) else "stated",
+                )
 
 
 def _end_of_malformed(answer: str, start: int, depth: int = 0) -> int:

@@ -86,8 +86,7 @@ async def _verdict(
     job = events.Job(id=name, role="verifier", goal="Verify the claim", parent=subject)
     brief = prompts.verifier_brief(asked, claim, session.state, passed)
     outcome = await consult(session, job, brief, free.scaled(0.5))
-    if outcome.status == "completed":
-        said = own_tools.submitted(own_tools.submit_verdict, outcome.answer)
+    if said := own_tools.submission(own_tools.submit_verdict, session.state.workers[name]):
         verdict = events.Checked("verifier", subject, said["passed"], said["reason"])
     else:
         verdict = events.Checked("verifier", subject, None, why_it_stopped(outcome))

@@ -1,6 +1,7 @@
 """The names at the top of the workspace, so that nobody spends a turn on finding them out."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Collection
 from pathlib import Path
@@ -13,7 +14,7 @@ from outlay_workers.builtins import list_files, read_file
 from outlay_workers.builtins.walking import top_level
 from outlay_workers.contract import ToolError
 
-_MOST_NAMES = 100
+_MOST_NAMES, _MOST_BYTES = 100, 2_000
 
 
 async def listing(session: Session, tools: Collection[str] | None = None) -> str | None:
@@ -34,6 +35,8 @@ async def listing(session: Session, tools: Collection[str] | None = None) -> str
         with contextlib.suppress(OSError, ToolError):
             found = await anyio.to_thread.run_sync(top_level, Path(session.settings.dir))
             names = [well_formed(n) for n in found if allowed(n) and allowed(n.removesuffix("/"))]
-            more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
-            return json.dumps(names[:_MOST_NAMES], ensure_ascii=False) + more
+            sizes = itertools.accumulate(len(name.encode()) for name in names[:_MOST_NAMES])
+            shown = sum(size <= _MOST_BYTES for size in sizes)
+            more = f" and {len(names) - shown:,} more" * (len(names) > shown)
+            return json.dumps(names[:shown], ensure_ascii=False) + more
     return None

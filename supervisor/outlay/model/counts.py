@@ -44,12 +44,24 @@ class Charge(NamedTuple):
     cost: Amount
     unconfirmed: int
 
+    def plus(self, arrears: int) -> "Charge":
+        """With these nano-dollars, which earlier calls should have been charged."""
+        return Charge(self.usage, self.cost + Amount(arrears), self.unconfirmed + arrears)
 
-def believable(count: int, size: float, blocks: Callable[[], Iterable[dict[str, Any]]]) -> bool:
-    """Whether content of `size` bytes could be so many tokens."""
-    if count > _PAST_ANY_WINDOW:
+
+def believable(
+    count: int, size: float, blocks: Callable[[], Iterable[dict[str, Any]]], most: int | None
+) -> bool:
+    """Whether content of `size` bytes could be so many tokens, in a window of `most`."""
+    if count > (most or _PAST_ANY_WINDOW):
         return False
     return count * _MOST_BYTES_A_TOKEN > size or count >= sum(map(_fewest_tokens, blocks()))
+
+
+def unexplained(usage: Usage, bound: int) -> int:
+    """How far a prompt passes its bound, even if its `input` counts the cached tokens again."""
+    may_be_doubled = 2 * usage.input >= usage.prompt
+    return max((usage.input if may_be_doubled else usage.prompt) - bound, 0)
 
 
 def _fewest_tokens(block: dict[str, Any]) -> int:

@@ -1,5 +1,6 @@
 """Why an attempt failed, sorted by what can be done about it."""
 
+import contextlib
 import email.utils
 import math
 import re
@@ -36,18 +37,24 @@ _STATUSES = {
     "permission_error": 403,
     "not_found_error": 404,
     "request_too_large": 413,
+    "rate_limit_error": 429,
+    "overloaded_error": 529,
 }
 # Only some of these come with a code, and each server has its own words.
 _SPEND_LIMIT = re.compile(
-    r"(?i)spend(ing)?[ _]limit|reached your specified|credit balance|billing_error"
-    r"|insufficient[ _](quota|credits|balance)|budget[ _](has been )?exceeded"
+    r"(?i)spend(ing)?[ _]limit|reached your ([\w ]*usage limit|specified)|credit balance"
+    r"|billing_error|insufficient[ _](quota|credits|balance)|budget[ _](has been )?exceeded"
 )
 _CONTEXT = re.compile(
     r"(?i)(prompt|input|request|conversation|messages?)( is| was| are)?[ _]too[ _](long|large)"
     r"|context[ _-](window|length|size|limit)|(prompt|input) (length|token count|tokens)"
     r"|too many (input )?tokens|token limit|length of the messages|max_model_len"
+    r"|maximum model length|prompt exceeds"
 )
-_OUTPUT = re.compile(r"(?i)max_(new_|output_|completion_)?tokens|(completion|output) tokens")
+_RATE = re.compile(r"(?i)rate[ _-]?limit|per min|please wait|throttl")
+_OUTPUT = re.compile(
+    r"(?i)max_(new_|output_|completion_)?tokens|(completion|output|maximum) tokens"
+)
 _REQUESTED = re.compile(r"(?i)you requested|in the (completion|output)")
 _HISTORY = re.compile(r"(?i)thinking\W*(block|changed)|signature|prefix|text content blocks")
 _EFFORT = re.compile(r"(?i)effort|output_config")
@@ -67,7 +74,9 @@ class Failure:
 def refusal(status: int, body: object, headers: Mapping[str, str]) -> Failure:
     """From an HTTP error, or from an error event in a stream, whose status is 200."""
     error = _error_in(body)
-    said = one_line(str(error.get("message") or body or "no reason given"), 300).rstrip(".")
+    said = one_line(
+        str(error.get("message") or error.get("error") or body or "no reason given"), 300
+    ).rstrip(".")
     words = f"{said} {error.get('type')} {error.get('code')} {error.get('details')}"
     message = f"The model's server answered {status} ({said})"
     if status == 200:
@@ -80,7 +89,7 @@ def refusal(status: int, body: object, headers: Mapping[str, str]) -> Failure:
         return Failure(f"{message}: {_FIXES[status]}.", "fatal")
     if status in (408, 409, 429) or status >= 500:
         # Some gateways pass a full context on as their own fault, and no wait would mend that.
-        if status == 500 and _CONTEXT.search(words):
+        if status in (500, 502) and _CONTEXT.search(words) and not _RATE.search(words):
             return Failure(f"{message}.", _fault_in(words))
         if headers.get("x-should-retry") != "false":
             return Failure(f"{message}.", "passing", _retry_after(headers))
@@ -105,11 +114,11 @@ def _fault_in(words: str) -> Kind:
 
 def _retry_after(headers: Mapping[str, str]) -> float:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        try:
-            seconds = float(headers.get(name, "")) * unit
-        except ValueError:
-            date = email.utils.parsedate_tz(headers.get(name, ""))
-            seconds = email.utils.mktime_tz(date) - time.time() if date else 0.0
+        seconds, value = 0.0, headers.get(name, "")
+        with contextlib.suppress(ValueError):
+            seconds = float(value) * unit
+        with contextlib.suppress(ValueError, OverflowError):
+            seconds = email.utils.parsedate_to_datetime(value).timestamp() - time.time()
         if 0 < seconds < math.inf:
             return seconds
     return 0.0

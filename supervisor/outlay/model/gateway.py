@@ -17,6 +17,7 @@ from outlay.model.clients import default_client, never_left, tamed
 from outlay.model.failures import TIMEOUTS, Failure, refusal
 from outlay.model.outage import Outage
 from outlay.model.reply import Reply
+from outlay.model.sse import EventReader
 from outlay.money import prices
 from outlay.money.prices import Price, Tariff
 from outlay_protocol.text import one_line, well_formed
@@ -121,15 +122,13 @@ class Gateway:
         )
         reply.request_id = _request_id(response)
         try:
-            if response.headers.get("content-type", "").startswith("application/json"):
-                return _take_unstreamed(await response.aread(), reply)
-            # Each event is one `data:` line. The SDK's general reader costs several times as much.
-            unfinished = b""
+            kind, stream = response.headers.get("content-type", ""), EventReader(reply.take)
+            if kind.startswith(("application/json", "text/html")):
+                return _take_unstreamed(await response.aread(), stream, reply)
             async for chunk in response.aiter_bytes():
-                *lines, unfinished = (unfinished + chunk).split(b"\n")
-                _take_lines(lines, reply)
+                stream.feed(chunk)
                 _hurry(reading, reply)
-            return _take_lines([unfinished] * unfinished.endswith(b"}"), reply)
+            return stream.close()
         finally:
             with anyio.CancelScope(shield=True):
                 await response.aclose()
@@ -159,17 +158,15 @@ class Gateway:
         return Failure(f"The connection broke: {cause or error!r}", "passing")
 
 
-def _take_lines(lines: list[bytes], reply: Reply) -> None:
-    for line in lines:
-        if line.startswith(b"data:") and line[5:].strip() not in (b"", b"[DONE]"):
-            reply.take(json.loads(line[5:].decode()))
-
-
-def _take_unstreamed(body: bytes, reply: Reply) -> None:
+def _take_unstreamed(body: bytes, stream: EventReader, reply: Reply) -> None:
     if body.lstrip().startswith(b"{"):
         reply.take(json.loads(body))
+    elif body.lstrip().startswith(b"<"):
+        problem = "The server sent a web page, not a reply: check ANTHROPIC_BASE_URL."
+        reply.failure = Failure(problem, "passing")
     else:  # A stream under the wrong content type.
-        _take_lines(body.split(b"\n"), reply)
+        stream.feed(body)
+        stream.close()
 
 
 def _hurry(reading: anyio.CancelScope, reply: Reply) -> None:

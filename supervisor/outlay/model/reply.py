@@ -10,11 +10,12 @@ import msgspec
 from outlay.model.counts import Counts
 from outlay.model.failures import Failure, refusal
 from outlay.model.repetition import Writing
-from outlay.model.request import Block
+from outlay.model.request import Block, has_thinking
 from outlay_protocol.text import well_formed
 
 _DEEPEST_ARGUMENTS = 64
 _BOUNDED_BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use")
+_OTHER_WORDS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
 _DELTA_FIELDS = {
     "text_delta": "text",
     "input_json_delta": "partial_json",
@@ -46,7 +47,10 @@ class Reply:
     content: list[Block] = field(default_factory=list)
     counts: Counts = field(default_factory=Counts)
     _closed: bool = False
-    _blocks: dict[int, Block] = field(default_factory=dict)
+    _summary: dict[str, Any] | None = None
+    _blocks: list[Block] = field(default_factory=list)
+    _places: dict[int, int] = field(default_factory=dict)
+    """In `_blocks`, by index. Some gateways give every block the same."""
     _writings: dict[tuple[int, str], Writing] = field(default_factory=dict)
 
     @property
@@ -58,14 +62,20 @@ class Reply:
         """Nothing more of use will come."""
         return self._closed or bool(self.stop_reason or self.failure)
 
+    @property
+    def thought(self) -> bool:
+        return has_thinking(self.content)
+
+    @property
+    def stopped_short(self) -> bool:
+        """It was cut below its limit: the server has a lower one, or didn't count it all."""
+        cut = self.stop_reason == "max_tokens"
+        return cut and 0 < self.counts.usage.output < 0.9 * self.max_tokens
+
     def take(self, event: dict[str, Any]) -> None:
         match event.get("type"):
             case "content_block_delta":
-                delta = event["delta"]
-                if name := _DELTA_FIELDS.get(delta["type"]):
-                    if (place := (event["index"], name)) not in self._writings:
-                        self._writings[place] = Writing(is_data=name == "partial_json")
-                    self.repeats |= self._writings[place].add(delta[name])
+                self._write(event["index"], event["delta"])
             case "content_block_start":
                 self._start(event["index"], event["content_block"])
             case "message_start":
@@ -74,13 +84,14 @@ class Reply:
             case "message_delta":
                 self._stop(event.get("delta") or {}, event.get("usage"))
             case "message_stop":
-                self._closed = True
+                self._close()
             case "message":  # Unstreamed, which some gateways send whatever was asked.
                 self.id = event.get("id")
                 for index, block in enumerate(event["content"]):
                     self._start(index, block)
                 self._stop(event, event.get("usage"))
-            case "error":
+                self._close()
+            case kind if kind == "error" or (not kind and event.get("error")):
                 self.fail(refusal(200, event, {}))
 
     def fail(self, failure: Failure) -> None:
@@ -94,22 +105,38 @@ class Reply:
         if self.stop_reason:  # What ends by itself was no loop.
             cut = self.stop_reason in ("max_tokens", "model_context_window_exceeded")
             self.repeats = cut and any(each.repeats() for each in self._writings.values())
-        for (index, name), writing in self._writings.items():
-            if block := self._blocks.get(index):
-                block[name] = str(block.get(name) or "") + writing.text()
-        for block in self._blocks.values():
+        for (place, name), writing in self._writings.items():
+            self._blocks[place][name] = str(self._blocks[place].get(name) or "") + writing.text()
+        for block in self._blocks:
             self._add({name: _storable(value) for name, value in block.items()})
 
     def _start(self, index: int, block: Block) -> None:
         if self.on_content and not self.begun:
             self.on_content()
-        self._blocks[index] = block | {"type": str(block["type"])}
+        self._blocks.append(block | {"type": str(block["type"])})
+        self._places[index] = len(self._blocks) - 1
+
+    def _write(self, index: int, delta: dict[str, Any]) -> None:
+        name = _DELTA_FIELDS.get(delta["type"])
+        if name == "text" and index not in self._places:
+            self._start(index, {"type": "text"})
+        if name:
+            if (key := (self._places[index], name)) not in self._writings:
+                self._writings[key] = Writing(is_data=name == "partial_json")
+            self.repeats |= self._writings[key].add(delta[name])
 
     def _stop(self, delta: dict[str, Any], usage: object) -> None:
         if reason := delta.get("stop_reason"):
-            self.stop_reason = str(reason)
+            self.stop_reason = _OTHER_WORDS.get(reason, str(reason))
             self.explanation = (delta.get("stop_details") or {}).get("explanation")
+        self._summary = {"usage": usage}
         self.counts.take(usage, final=bool(self.stop_reason))
+
+    def _close(self) -> None:
+        self._closed = True
+        if self._summary and not (self.stop_reason or self.failure):  # All but the reason came.
+            cut = self.counts.usage.output >= self.max_tokens
+            self._stop({"stop_reason": "max_tokens" if cut else "end_turn"}, **self._summary)
 
     def _add(self, block: Block) -> None:
         """Blocks go back as they came, since models take any change for an edit of history."""

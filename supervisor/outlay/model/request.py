@@ -34,6 +34,10 @@ def text_of(content: Sequence[Block]) -> str:
     return "\n\n".join(filter(str.strip, texts)).strip()
 
 
+def has_thinking(content: Sequence[Block]) -> bool:
+    return any("thinking" in block["type"] for block in content)
+
+
 def _message(role: Literal["user", "assistant"], content: Sequence[Block]) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode({"role": role, "content": content}))
 

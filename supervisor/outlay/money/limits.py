@@ -9,7 +9,8 @@ _SMALLEST_STEP = Usage(input=50, output=10)
 _CALLS_A_STEP = 3
 _THOUSAND_CACHED = Usage(cache_read=1_000)
 _SLOW_MINUTE = Usage(output=600)
-_SHORTEST_DEADLINE, _LONGEST_DEADLINE = 3_600, 10**9
+_SHORTEST_DEADLINE, _LONGEST_DEADLINE = 86_400, 10**9
+"""A day, since slow tools take time and no money."""
 # Money would never stop a model that costs nothing, so its limits are those of this price.
 _IF_FREE = Price(2, 10, cache_read=0.01)
 

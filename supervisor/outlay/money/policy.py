@@ -20,7 +20,7 @@ _LONGEST_RESERVE_TIME = 120.0
 LEAST_OUTPUT = 1_024
 USEFUL_OUTPUT = 4_096
 ROOM_TO_THINK = 32_000
-_AMPLE_OUTPUT = 64_000
+AMPLE_OUTPUT = 48_000
 # A lost reply is charged all of `max_tokens`, so some is kept back, and more after each loss.
 _RISKED = 0.8
 _WARINESS = 4
@@ -56,6 +56,8 @@ class Appetite(NamedTuple):
     enough: int
     """It waits for other calls to end rather than go with less."""
     most: int
+    ample: int = AMPLE_OUTPUT
+    """Past this, it risks only half of its share of the room."""
 
 
 def lacking(need: Need, purse: Purse) -> Part | None:
@@ -82,7 +84,7 @@ def max_tokens(quote: Quote, appetite: Appetite, purse: Purse) -> int | None:
     if there < enough and purse.held:
         return None
     share = prudent / purse.rivals
-    ample = max(enough, min(share, _AMPLE_OUTPUT), share / 4)
+    ample = max(enough, min(share, appetite.ample), share / 2)
     return int(max(appetite.least, min(ample, there, appetite.most)))
 
 

@@ -122,7 +122,7 @@ class Tariff:
         """The most output whose worst case, with the prompt's, fits."""
         dearest_input, dearest_output = self._dearest(prompt, caching)
         room = nano_usd * 100_000 // _REGIONAL_PERCENT - prompt * dearest_input
-        return room // dearest_output if dearest_output else math.inf
+        return room // dearest_output if dearest_output else math.inf if room >= 0 else -1
 
     def _dearest(self, prompt: int, caching: bool) -> tuple[int, int]:
         reachable = [tier for tier in (*self.tiers, *self.coming) if prompt > tier.above]

@@ -1,0 +1,26 @@
+"""Reads a reply's server-sent events. The SDK's general reader costs several times as much."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+
+class EventReader:
+    def __init__(self, take: Callable[[dict[str, Any]], None]) -> None:
+        self._take = take
+        self._line = self._data = b""
+
+    def feed(self, chunk: bytes) -> None:
+        *lines, self._line = (self._line + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data += line[5:]
+            elif self._data and not line.startswith(b":"):  # Some send no blank lines.
+                data, self._data = self._data.strip(), b""
+                if data.startswith(b"{"):  # Not a ping, or [DONE].
+                    self._take(json.loads(data.decode()))
+
+    def close(self) -> None:
+        """The last event may lack its blank line."""
+        if (self._data + self._line).rstrip().endswith(b"}"):
+            self.feed(b"\n\n")
