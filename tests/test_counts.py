@@ -72,11 +72,13 @@ async def test_output_below_its_own_thinking_is_not_believed():
 
 
 @pytest.mark.parametrize("thinking", [3_000, 8_000])
-async def test_thinking_that_the_next_prompt_shows_to_be_uncounted_is_charged(thinking):
-    script = noting_facts(runaway(size=300, thinking=thinking))
-    model = Relay(ScriptedModel(script), reporting(end=output_as(20)))
-    result = await run(model, Budget(usd=1))
-    assert (result.stop_reason, "can't be true" in result.error) == ("usd", True)
+async def test_thinking_that_the_next_prompt_shows_to_be_uncounted_stops_the_run(thinking):
+    model = Relay(ScriptedModel({"Do": runaway(thinking=thinking)}), reporting(end=output_as(20)))
+    async with supervising(model) as supervisor:
+        result = await supervisor.run("Do it.", Budget(usd=1))
+    assert (*ended(result), model.calls) == ("partial", "error", 2)
+    assert "leaves the model's thinking out" in result.error
+    assert result.spent.usd > 0.7 * thinking * 10 / 10**6
 
 
 @pytest.mark.parametrize("count", [1, 2_000])

@@ -12,14 +12,14 @@ from outlay import events
 from outlay.concurrency import Pulse
 from outlay.engine.assignment import Assignment
 from outlay.engine.stops import Fatal, Stop
-from outlay.model.counts import Charge, believable, charge, unexplained
+from outlay.model.counts import Charge, believable, charge, uncounted
 from outlay.model.reply import Reply
 from outlay.model.request import Request, text_of
 from outlay.money.policy import Appetite
 from outlay.money.prices import Usage
 from outlay.money.quote import Quote
 from outlay.store.tenants import Grant
-from outlay_protocol.budget import NOTHING
+from outlay_protocol.budget import NOTHING, Amount
 
 CACHE_SECONDS = 300.0
 """From the start of the call that last used it."""
@@ -100,10 +100,15 @@ class Payer:
             body = request.body(reply.max_tokens, reply.effort)
             await self._gateway.send(body, reply, session.settings.stream_timeout)
         finally:
-            usage, cost, _ = charged = self._charge(request, quote, reply)
+            usage, cost, _, arrears = charged = self._charge(request, quote, reply)
             self._settle(order, hold, reply, charged)
             if usage.prompt > usage.input:
                 self.cached_at = began
+        if arrears:
+            raise Fatal(
+                "The server leaves the model's thinking out of its output counts, so the budget"
+                " can't be kept: check the server."
+            )
         if part := held.lacks(cost):
             raise Fatal(
                 f"The server reported more {part} than the most that the call should have cost"
@@ -120,27 +125,25 @@ class Payer:
         usage, tariff = reply.counts.usage, self._assignment.tariff
         window = tariff.context_window and max(tariff.context_window, quote.prompt)
         prompt = believable(usage.prompt, request.size, request.blocks, window)
-        # A prompt that has grown by more than was sent holds earlier output that went uncounted.
-        missed = unexplained(usage, quote.prompt) if prompt else 0
-        missed *= missed <= self._worker.room_for_thinking
-        abilities = self._gateway.abilities(request.model)
-        abilities.counts_thinking &= not missed
-        hidden = reply.thought and (reply.stopped_short or not abilities.counts_thinking)
-        counted = reply.complete and reply.counts.final and not hidden
+        # Cut below its limit, with thinking that can't be seen, it may have written all of it.
+        counted = reply.complete and reply.counts.final
+        counted &= not (reply.thought and reply.stopped_short)
         output = counted and believable(usage.output, math.inf, lambda: reply.content, window)
         paid = charge(quote, reply.max_tokens, usage, tariff, prompt=prompt, output=output)
-        return paid.plus(tariff.cost(Usage(output=missed)))
+        missed = uncounted(usage, quote.prompt, self._worker.room_for_thinking) if prompt else 0
+        return paid._replace(arrears=tariff.cost(Usage(output=missed)))
 
     def _settle(self, order: Order, hold: events.ModelCalled, reply: Reply, paid: Charge) -> None:
+        cost = paid.cost + Amount(paid.arrears)
         if self._tab:
-            self._tab.settle(paid.cost.nano_usd)
-        self.cap_left -= paid.cost.nano_usd
+            self._tab.settle(cost.nano_usd)
+        self.cap_left -= cost.nano_usd
         kept = usable(reply, order.purpose)
         self._session.emit(
             events.ModelReplied(
                 self._worker.id,
                 hold=hold.seq,
-                cost=paid.cost,
+                cost=cost,
                 unconfirmed=paid.unconfirmed,
                 usage=paid.usage,
                 stop_reason=reply.stop_reason,

@@ -21,8 +21,6 @@ class Abilities:
     def __init__(self, model: str) -> None:
         known = ((most, efforts) for pattern, most, efforts in _OLDER if re.search(pattern, model))
         self.most_output, self._efforts = next(known, (_MOST_OUTPUT, _EFFORTS))
-        self.counts_thinking = True
-        """Until its server is caught leaving hidden thinking out of the output count."""
 
     def effort(self, wanted: str | None) -> str | None:
         """The nearest that the model takes and that is no higher."""

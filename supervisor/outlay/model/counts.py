@@ -14,6 +14,7 @@ _WORD = re.compile(r"\w{1,16}")
 _MOST_BYTES_A_TOKEN = 8
 """Real text has 2 to 5. Past this, a count is checked against the words."""
 _PAST_ANY_WINDOW = 10_000_000
+_MOST_FRAMING = 1_000
 _TEXT_FIELDS = ("text", "thinking", "content", "name", "input")
 
 
@@ -43,10 +44,8 @@ class Charge(NamedTuple):
     """The counts that can be believed."""
     cost: Amount
     unconfirmed: int
-
-    def plus(self, arrears: int) -> "Charge":
-        """With these nano-dollars, which earlier calls should have been charged."""
-        return Charge(self.usage, self.cost + Amount(arrears), self.unconfirmed + arrears)
+    arrears: int = 0
+    """The nano-dollars that this call shows an earlier one to have cost, on top of its charge."""
 
 
 def believable(
@@ -58,10 +57,14 @@ def believable(
     return count * _MOST_BYTES_A_TOKEN > size or count >= sum(map(_fewest_tokens, blocks()))
 
 
-def unexplained(usage: Usage, bound: int) -> int:
-    """How far a prompt passes its bound, even if its `input` counts the cached tokens again."""
+def uncounted(usage: Usage, bound: int, most: int) -> int:
+    """The last reply's hidden output, of at most `most`, if this prompt shows that it was left out.
+
+    It is then in the prompt, past the bound. Some gateways count cached tokens in `input` again.
+    """
     may_be_doubled = 2 * usage.input >= usage.prompt
-    return max((usage.input if may_be_doubled else usage.prompt) - bound, 0)
+    excess = (usage.input if may_be_doubled else usage.prompt) - bound
+    return excess if _MOST_FRAMING < excess <= most else 0
 
 
 def _fewest_tokens(block: dict[str, Any]) -> int:
