@@ -112,6 +112,16 @@ async def test_a_conversation_too_long_to_hold_for_goes_on_in_a_short_one(summar
     assert (shrunk.reason, shrunk.summary.startswith("- lookup")) == ("budget", not summarises)
 
 
+@pytest.mark.parametrize("size", [1_500, 6_000])
+async def test_one_that_grows_steadily_is_summarised_in_time_and_never_needs_a_digest(size):
+    notes = set()
+    for cents in range(10, 38, 2):
+        model = ScriptedModel(noting_facts(runaway(size=size, thinking=200)))
+        _, history = await run_with_events(model, Budget(usd=cents / 100))
+        notes |= {event.summary[:12] for event in of_type(history, "compacted")}
+    assert notes == {"fact about k"}
+
+
 @pytest.mark.parametrize(
     "tight",
     [

@@ -41,7 +41,7 @@ class Shrinker:
         reason = outlook.reason_to_summarise(window, purse.unspent, output, purse.rivals)
         if not reason or worker.exchanges < self._no_summary_before:
             return
-        if reason == "budget" and self._refusal_to_go_on("-" * TYPICAL_SUMMARY, turns=3):
+        if reason == "budget" and self._refusal_to_go_on("-" * TYPICAL_SUMMARY):
             return
         self._no_summary_before = worker.exchanges + _TURNS_AFTER_FAILED_SUMMARY
         try:
@@ -62,7 +62,7 @@ class Shrinker:
         for size in _DIGEST_SIZES if self._worker.conversation.messages else ():
             notes = digest(self._session.state, self._worker, size)
             if 2 * self._fresh(notes).most_input < unaffordable.most_input:
-                if not (refused := self._refusal_to_go_on(notes, turns=2)):
+                if not (refused := self._refusal_to_go_on(notes)):
                     return self._session.emit(events.Compacted(self._worker.id, notes, "budget"))
                 stop = refused
         raise stop
@@ -119,9 +119,10 @@ class Shrinker:
         history, opening = self._worker.conversation.afresh(), prompts.opening(self._worker, notes)
         return Request(self._assignment.preamble, history, text_blocks(opening))
 
-    def _refusal_to_go_on(self, notes: str, turns: int) -> Stop | None:
+    def _refusal_to_go_on(self, notes: str) -> Stop | None:
+        """It must afford two turns, since the first may go on finding its place."""
         worst, likely = self._payer.quote(self._fresh(notes)).need(policy.LEAST_OUTPUT)
-        need = Need(worst + likely.scaled(turns - 1), likely.scaled(turns))
+        need = Need(worst + likely, likely + likely)
         if stop := refusal(need, self._assignment.purse()):
             return Stop(stop.reason, needed=worst)
         return Stop("tenant", needed=worst) if policy.lacking(need, self._purse()) else None
