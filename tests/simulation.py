@@ -25,6 +25,7 @@ from outlay_protocol.budget import PARTS
 from rig import assert_sound, lookup
 
 MOST_SESSIONS = 12
+RETRY_AFTER = 20
 # The reserve for the answer, and two of the smallest turns.
 ROOM_TOO_SMALL_TO_USE = {
     "usd": 0.07,
@@ -38,7 +39,7 @@ FAULTS = [
     *({"fault": fault} for fault in get_args(Fault)),
     *({"status": status} for status in (429, 500, 504, 529)),
     {"status": 400, "text": "The text before this thinking changed"},
-    {"status": 429, "retry_after": 20},
+    {"status": 429, "retry_after": RETRY_AFTER},
     {"stop_reason": "pause_turn"},
     {"stop_reason": "model_context_window_exceeded"},
     {"thinking": 6_000},
@@ -181,12 +182,12 @@ class World:
                 assert abs(tenant.spent_usd - result.spent.usd) < 1e-9
                 assert tenant.spent_usd <= (self.tenant_cap or 1e9)
                 assert result.spent.seconds <= run.state.limits.seconds + 1
-                self.assert_no_room_was_left(result, tenant)
+                self.assert_no_room_was_left(run.state, result, tenant)
                 places = supervisor._open.services.pool.places
                 assert places._free == places.size
         return result
 
-    def assert_no_room_was_left(self, result, tenant):
+    def assert_no_room_was_left(self, state, result, tenant):
         """A limit that ends a run was stated, and is all but used."""
         limit, spent = result.stop_reason, result.spent
         if limit not in (*PARTS, "deadline", "tenant"):
@@ -196,7 +197,13 @@ class World:
         else:
             total = self.budget.stated[limit]
             used = getattr(spent, "seconds" if limit == "deadline" else limit)
-        assert total - used <= ROOM_TOO_SMALL_TO_USE[limit], f"{total - used} {limit} left"
+        unusable = ROOM_TOO_SMALL_TO_USE[limit]
+        if limit == "deadline" and "asks for a wait" in (result.error or ""):
+            unusable += RETRY_AFTER
+        # A reply that keeps being cut off is only worth asking for with more room than it had.
+        longest = max((w.cut_at for w in state.workers.values() if w.cuts > 1), default=0)
+        unusable += 2 * longest * {"usd": 11e-6, "tenant": 11e-6, "tokens": 1}.get(limit, 0)
+        assert total - used <= unusable, f"{total - used} {limit} left"
 
     async def live(self):
         async with Journal(":memory:") as journal:

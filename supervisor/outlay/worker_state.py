@@ -167,7 +167,7 @@ class WorkerState:
             return
         if said:
             self.findings.append(f"Said: {shorten(said, 4 * _LONGEST_FINDING)}")
-        if event.stop_reason == "max_tokens":
+        if event.stop_reason == "max_tokens" and not event.error:  # A loop needs no more room.
             self.cut_at, self.cuts = max(self.cut_at, hold.max_tokens), self.cuts + 1
         if not event.kept:
             return

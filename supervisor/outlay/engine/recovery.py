@@ -54,8 +54,9 @@ def resume(
     lone_part_cancelled = status == "cancelled" and [*map(_status, state.plan)] == ["cancelled"]
     fell_short = status in ("partial", "failed") or lone_part_cancelled
     hopeless = reopening.limits_still_met(state, limits, settings)
-    reopened = reopening.on_resume(state, hopeless) if fell_short or budget != state.budget else []
-    if cut_off := fell_short and not reopened and reopening.cut_off_at_the_end(state):
+    worth_another_try = fell_short or budget != state.budget
+    reopened = reopening.on_resume(state, hopeless) if worth_another_try else []
+    if cut_off := worth_another_try and not reopened and reopening.cut_off_at_the_end(state):
         reopened = [] if reopening.stopped_by(cut_off, hopeless) else [cut_off]
     new_round = bool(state.plans) and not cut_off and (fell_short or bool(reopened))
     if new_round:

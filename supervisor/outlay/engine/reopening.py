@@ -36,7 +36,8 @@ def still_lacking(ended: WorkerEnded, pool: Amount) -> StopReason | None:
     """What keeps a worker from going on, which may no longer be the limit that stopped it."""
     if not (ended.needed and ended.stop_reason in PARTS):
         return ended.stop_reason
-    short = ended.needed.scaled(2).beyond(pool)  # One more turn would change little.
+    # One more model call would change little, but one more tool call may be its last.
+    short = (ended.needed.scaled(2) - Amount(tool_calls=ended.needed.tool_calls)).beyond(pool)
     return ended.stop_reason if getattr(short, ended.stop_reason) else NOTHING.lacks(short)
 
 
