@@ -117,7 +117,8 @@ async def more_budget(terminal: Terminal, result: Result, limits: Limits) -> dic
     now = limits.total(part)
     kind = {"usd": Dollars(), "deadline": Duration()}.get(part, click.INT)
     how_many = {"usd": "many dollars", "deadline": "much time"}.get(part, f"many {part}")
-    cause = result.error or (explained(result.shortfall) if result.shortfall else "")
+    cause, advice = result.error or "", explained(result.shortfall) if result.shortfall else ""
+    cause = cause if advice in cause else f"{cause} {advice}".strip()
     terminal.out.print(plain(f"The run stopped because {EXPLANATIONS[part]}. {cause}", "yellow"))
     while text := await terminal.ask(f"Add how {how_many.replace('_', ' ')}? (Enter for none) "):
         try:
