@@ -26,9 +26,9 @@ from rig import assert_sound, lookup
 
 MOST_SESSIONS = 12
 RETRY_AFTER = 20
-# The reserve for the answer, and two of the smallest turns.
+# Two of the smallest turns, and the reserve for the answer, which in money is added later.
 ROOM_TOO_SMALL_TO_USE = {
-    "usd": 0.07,
+    "usd": 0.045,
     "tenant": 0.05,
     "tokens": 14_000,
     "steps": 3,
@@ -195,9 +195,9 @@ class World:
         if limit == "tenant":
             total, used = self.tenant_cap, tenant.spent_usd
         else:
-            total = self.budget.stated[limit]
+            assert (total := self.budget.stated.get(limit)), f"nobody stated {limit}"
             used = getattr(spent, "seconds" if limit == "deadline" else limit)
-        unusable = ROOM_TOO_SMALL_TO_USE[limit]
+        unusable = ROOM_TOO_SMALL_TO_USE[limit] + min(0.15 * total, 0.08) * (limit == "usd")
         if limit == "deadline" and "asks for a wait" in (result.error or ""):
             unusable += RETRY_AFTER
         # A reply that keeps being cut off is only worth asking for with more room than it had.

@@ -1,5 +1,6 @@
 """Work that the budget can pay for gets finished, and a run that stops says what it lacked."""
 
+import anyio
 import pytest
 
 from outlay import Budget
@@ -177,6 +178,23 @@ async def test_finished_parts_stay_so_while_what_they_built_on_stays_partial():
         again = await supervisor.resume(first.run_id, {"usd": 0.7})
     assert (first.unfinished, again.unfinished, again.spent.usd > 0.6) == (["a"], ["a"], True)
     assert len(requests_of(model, "b")) == 2
+
+
+async def test_a_child_whose_parent_awaits_its_inputs_again_keeps_nobody_waiting():
+    scripts = by_part(a=runaway("a"), b=[call("delegate", goal="Help."), "b"])
+    model = ScriptedModel(
+        scripts | {"Help": call("nap", seconds=9_000)}, plan=[part("a"), part("b", "a")]
+    )
+    async with supervising(model, plan=True) as supervisor:
+        handle = await supervisor.start("Do it.", Budget(usd=5, steps=60))
+        await anyio.sleep(10)
+        handle.cancel()
+        assert handle.state.workers["b/1"].activity == "nap"
+        await handle.result()
+        handle = await supervisor.reopen(handle.id, {"steps": 90})
+        await anyio.sleep(10)
+        assert handle.state.workers["a"].outcome.stop_reason == "steps"
+        handle.cancel()
 
 
 async def test_the_limit_that_is_named_is_the_one_that_keeps_a_short_conversation_from_going_on():

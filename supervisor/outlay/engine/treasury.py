@@ -194,8 +194,11 @@ class Treasury:
             *self._awaiting_a_person(),
             *(worker.job.parent for worker in unfinished.values()),
         }
+        # After a resume, one that awaits its inputs again may have children, which wait with it.
+        held_up = {w.id for w in unfinished.values() if unfinished.keys() & w.job.after}
         return [
             worker
             for worker in unfinished.values()
-            if worker.id not in blocked and unfinished.keys().isdisjoint(worker.job.after)
+            if worker.id not in blocked
+            and held_up.isdisjoint(each.name for each in self._ledger[worker.id].lineage())
         ]
