@@ -151,12 +151,15 @@ async def test_a_worker_whose_replies_keep_repeating_is_stuck(pace):
         ("\n" * 9_000, False, True),
         (PROSE[:6_000] * 12, False, True),
         (LOOP, True, True),
+        ('{"pattern": "(' + "closing period|" * 700, True, True),
+        ("print('ok')\\n" * 1_500 + PROSE, True, False),
+        ("0, " * 5_000 + PROSE, True, False),
         (PROSE, False, False),
         ("=" * 3_000 + PROSE, False, False),
         ("".join(f"| {n} | 0 | 0 | none |\n" for n in range(9_000)), False, False),
         ("0,0,0,0\\n" * 2_000 + PROSE, True, False),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_only_what_says_nothing_new_for_long_counts_as_repeating(text, is_data, repeats):
     writing = Writing(is_data=is_data)

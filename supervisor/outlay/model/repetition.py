@@ -1,7 +1,11 @@
 """Notices a reply that has begun to say the same thing over and over."""
 
+import re
+
 _PROSE, _DATA = 8_000, 48_000
 """How many characters must be nothing but repeats. A file may fairly have many like lines."""
+_RUN_ON_WORDS = re.compile(r"(?!.*\\n)(?=.*[^\W\d]).*")
+"""One line of a JSON string, and not just numbers."""
 _FEWEST_REPEATS = 4
 _CHECK_EVERY = 1_000
 
@@ -10,7 +14,7 @@ class Writing:
     """One field of a block, as its pieces arrive."""
 
     def __init__(self, *, is_data: bool) -> None:
-        self._spans = (_DATA,) if is_data else (_PROSE, _DATA)
+        self._is_data = is_data
         self._pieces: list[str] = []
         self._tail = ""
         self._checked = self._unchecked_length = 0
@@ -28,9 +32,9 @@ class Writing:
     def repeats(self) -> bool:
         self._tail = (self._tail + "".join(self._pieces[self._checked :]))[-_DATA:]
         self._checked, self._unchecked_length = len(self._pieces), 0
-        return any(
-            len(self._tail) >= span and _periodic(self._tail[-span:]) for span in self._spans
-        )
+        may_be_a_file = self._is_data and not _RUN_ON_WORDS.fullmatch(self._tail[-_PROSE:])
+        spans = (_DATA,) if may_be_a_file else (_PROSE, _DATA)
+        return any(len(self._tail) >= span and _periodic(self._tail[-span:]) for span in spans)
 
 
 def _periodic(text: str) -> bool:
