@@ -32,7 +32,8 @@ class Writing:
     def repeats(self) -> bool:
         self._tail = (self._tail + "".join(self._pieces[self._checked :]))[-_DATA:]
         self._checked, self._unchecked_length = len(self._pieces), 0
-        may_be_a_file = self._is_data and not _RUN_ON_WORDS.fullmatch(self._tail[-_PROSE:])
+        sample = self._tail[-_PROSE : -_PROSE // 2]
+        may_be_a_file = self._is_data and not _RUN_ON_WORDS.fullmatch(sample)
         spans = (_DATA,) if may_be_a_file else (_PROSE, _DATA)
         return any(len(self._tail) >= span and _periodic(self._tail[-span:]) for span in spans)
 
