@@ -195,7 +195,8 @@ class World:
         if limit == "tenant":
             total, used = self.tenant_cap, tenant.spent_usd
         else:
-            assert (total := self.budget.stated.get(limit)), f"nobody stated {limit}"
+            total = self.budget.stated.get(limit)
+            assert total, f"nobody stated {limit}"
             used = getattr(spent, "seconds" if limit == "deadline" else limit)
         unusable = ROOM_TOO_SMALL_TO_USE[limit] + min(0.15 * total, 0.08) * (limit == "usd")
         if limit == "deadline" and "asks for a wait" in (result.error or ""):
