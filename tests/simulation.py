@@ -18,9 +18,9 @@ import trio
 import trio.testing
 
 from outlay import Budget, Decision, Journal, Supervisor, tool
+from outlay.pool.tasks import TaskLink
 from outlay.testing import Reply, ScriptedModel, call
 from outlay.testing.script import Fault
-from outlay.transports.tasks import TaskLink
 from outlay_protocol.budget import PARTS
 from rig import assert_sound, lookup
 

@@ -26,7 +26,7 @@ from cluster_rig import (
 )
 from outlay import BUILTIN_TOOLS, Budget, Nats, events
 from outlay.cluster.host_link import HostLink
-from outlay.engine import acting
+from outlay.engine.worker import tool_turn as acting
 from outlay.testing import ScriptedModel, call
 from outlay_protocol.messages import Proceed
 

@@ -31,8 +31,8 @@ from outlay.cluster import host as host_module
 from outlay.cluster import work_queue
 from outlay.cluster.connection import Connection
 from outlay.cluster.joining import join
+from outlay.pool.fair_share import Holder
 from outlay.testing import ScriptedModel, call
-from outlay.transports.fair_share import Holder
 from outlay_protocol.errors import Disconnected
 from outlay_protocol.messages import Act, Assign, Call, Proceed
 from outlay_workers.credentials import TENANTS_MARK

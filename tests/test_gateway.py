@@ -2,7 +2,7 @@ import anyio
 import pytest
 
 from outlay import Budget, Supervisor, UsageError
-from outlay.engine.calling import MOST_CHARGED_ATTEMPTS
+from outlay.engine.worker.retries import MOST_CHARGED_ATTEMPTS
 from outlay.model.reply import Reply as StreamedReply
 from outlay.testing import Reply, ScriptedModel, call
 from rig import (

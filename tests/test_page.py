@@ -15,10 +15,10 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from outlay import Budget, Supervisor, tool
-from outlay.approvals import Decision
 from outlay.demo import script as demo
 from outlay.demo.tools import TOOLS as DEMO_TOOLS
 from outlay.service import create_app
+from outlay.spec.approvals import Decision
 from outlay.testing import Reply, ScriptedModel, call
 from outlay.web.report import report
 from outlay_workers.builtins import write_file

@@ -1,8 +1,8 @@
 import pytest
 
 from outlay import UsageError
-from outlay.permissions import Permissions
-from outlay.settings import Settings
+from outlay.guards.permissions import Permissions
+from outlay.spec.settings import Settings
 
 
 def shell(command, **settings):

@@ -42,7 +42,7 @@ async def test_a_bad_worker_dies_with_all_it_started_and_a_fresh_one_carries_on(
 
 
 async def test_a_worker_that_goes_silent_is_killed_and_its_call_answered(monkeypatch):
-    monkeypatch.setattr("outlay.engine.seat.SILENCE_SECONDS", 2)
+    monkeypatch.setattr("outlay.engine.worker.process_slot.SILENCE_SECONDS", 2)
     model = ScriptedModel([call("go_silent"), "done"])
     result, history = await run_with_events(model, **IN_PROCESSES)
     assert "silent" in of_type(history, "worker_killed")[0].reason

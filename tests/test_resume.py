@@ -155,7 +155,7 @@ class TestLongRuns:
             return result.spent.usd, {event.reason for event in of_type(history, "compacted")}
 
         with_summaries, reasons = await cost()
-        monkeypatch.setattr("outlay.engine.compaction.SMALLEST_WORTH_SUMMARISING", 10**9)
+        monkeypatch.setattr("outlay.engine.worker.compaction.SMALLEST_WORTH_SUMMARISING", 10**9)
         without, _ = await cost()
         assert (reasons, with_summaries < 0.85 * without) == ({"cost"}, True)
 

@@ -9,14 +9,15 @@ import pytest
 
 from cluster_rig import Server, begun, hosting, is_dead, lines, until
 from cluster_tools import TOOLS
-from outlay import FILE_TOOLS, Budget, Journal, Nats, Supervisor, toolset
+from outlay import FILE_TOOLS, Budget, Journal, Nats, Supervisor
 from outlay.cluster.joining import join
 from outlay.concurrency import task_group
+from outlay.pool import toolset
+from outlay.pool.fair_share import Holder
+from outlay.pool.pool import Pool
+from outlay.pool.processes import Processes
+from outlay.pool.tasks import Tasks
 from outlay.testing import ScriptedModel, call
-from outlay.transports.fair_share import Holder
-from outlay.transports.pool import Pool
-from outlay.transports.processes import Processes
-from outlay.transports.tasks import Tasks
 from outlay_protocol.errors import Disconnected
 from outlay_protocol.messages import Act, Assign, Begin, Call, Dismiss, Finished, Proceed, Think
 

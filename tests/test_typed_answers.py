@@ -4,7 +4,7 @@ from typing import Any, Literal
 import msgspec
 import pytest
 
-from outlay.engine.typed import typed_output
+from outlay.engine.run.typed_answer import typed_output
 from outlay.testing import ScriptedModel
 from rig import run, virtual_time  # noqa: F401
 

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 # Loaded on first use: a worker that imports `tool` from here must stay small.
 _HOMES = {
-    "outlay.approvals": ["ApprovalRequest", "Decision"],
+    "outlay.spec.approvals": ["ApprovalRequest", "Decision"],
     "outlay.cluster.address": ["Nats"],
     "outlay.errors": ["Busy", "Conflict", "JournalError", "UnknownRun"],
     "outlay.money.prices": ["Price"],
-    "outlay.plan": ["Plan", "Subtask"],
-    "outlay.plan_file": ["load_plan"],
-    "outlay.run": ["Run"],
+    "outlay.spec.plan": ["Plan", "Subtask"],
+    "outlay.spec.plan_file": ["load_plan"],
+    "outlay.runtime.run": ["Run"],
     "outlay.store.journal": ["Journal"],
-    "outlay.stuck": ["StuckDetector"],
-    "outlay.supervisor": ["Supervisor"],
+    "outlay.guards.stuck": ["StuckDetector"],
+    "outlay.runtime.supervisor": ["Supervisor"],
     "outlay_protocol.budget": ["Budget"],
     "outlay_protocol.errors": ["OutlayError", "UsageError"],
     "outlay_protocol.result": ["Result", "Shortfall"],
@@ -73,16 +73,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from outlay.approvals import ApprovalRequest, Decision
     from outlay.cluster.address import Nats
     from outlay.errors import Busy, Conflict, JournalError, UnknownRun
+    from outlay.guards.stuck import StuckDetector
     from outlay.money.prices import Price
-    from outlay.plan import Plan, Subtask
-    from outlay.plan_file import load_plan
-    from outlay.run import Run
+    from outlay.runtime.run import Run
+    from outlay.runtime.supervisor import Supervisor
+    from outlay.spec.approvals import ApprovalRequest, Decision
+    from outlay.spec.plan import Plan, Subtask
+    from outlay.spec.plan_file import load_plan
     from outlay.store.journal import Journal
-    from outlay.stuck import StuckDetector
-    from outlay.supervisor import Supervisor
     from outlay_protocol.budget import Budget
     from outlay_protocol.errors import OutlayError, UsageError
     from outlay_protocol.result import Result, Shortfall

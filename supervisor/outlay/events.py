@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from outlay import format_1
-from outlay.approvals import ApprovalRequest, Decision
 from outlay.money.prices import Usage
-from outlay.settings import Settings
+from outlay.spec import format_1
+from outlay.spec.approvals import ApprovalRequest, Decision
+from outlay.spec.settings import Settings
 from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.messages import Effect, FileChange, ToolSpec
 from outlay_protocol.result import Result, Status, StopReason

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskStatus
 
-from outlay.approvals import ApprovalRequest, Decision
 from outlay.cli import questions, summary, tree
 from outlay.cli.narration import narrate
 from outlay.cli.output import plain
 from outlay.cli.terminal import Interrupted, Terminal
 from outlay.concurrency import task_group
-from outlay.plan import Plan
-from outlay.run import Run
+from outlay.runtime.run import Run
+from outlay.spec.approvals import ApprovalRequest, Decision
+from outlay.spec.plan import Plan
 from outlay_protocol.budget import Amount
 from outlay_protocol.result import Result
 

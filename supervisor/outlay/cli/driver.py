@@ -13,13 +13,13 @@ from outlay.cli.attendant import Attendant
 from outlay.cli.launch import Flags
 from outlay.cli.nats import nats_in
 from outlay.cli.output import console, plain, print_json, print_text, quiet_logs
-from outlay.commands import check_text
-from outlay.engine.stops import LIMITS
-from outlay.run import Run
-from outlay.settings import DEFAULT_TENANT
-from outlay.state import RunState
+from outlay.engine.books.stops import LIMITS
+from outlay.runtime.run import Run
+from outlay.runtime.supervisor import Supervisor
+from outlay.spec.commands import check_text
+from outlay.spec.settings import DEFAULT_TENANT
+from outlay.state.run import RunState
 from outlay.store.journal import MEMORY, Journal
-from outlay.supervisor import Supervisor
 from outlay_protocol.budget import Budget
 from outlay_protocol.result import Result
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from outlay.money.prices import Price
-from outlay.settings import Options
+from outlay.spec.settings import Options
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
@@ -63,6 +63,6 @@ def saved_tools(specs: Iterable[ToolSpec], *, from_mcp: bool) -> list[AnyTool]:
 def _plan(flags: Flags) -> Any:
     if flags.get("plan") is None:
         return False if flags.get("no_plan") else None
-    from outlay.plan_file import load_plan
+    from outlay.spec.plan_file import load_plan
 
     return load_plan(flags["plan"])

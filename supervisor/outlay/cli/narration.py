@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from outlay import events
 from outlay.cli.output import amount, dollars
-from outlay.engine.stops import EXPLANATIONS
+from outlay.engine.books.stops import EXPLANATIONS
 from outlay_protocol.budget import Budget
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.text import one_line

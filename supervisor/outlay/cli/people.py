@@ -24,7 +24,7 @@ _request = click.argument("approval", metavar="ID")
 @with_journal
 async def cancel(journal: "Journal", run_id: str, worker: str | None) -> None:
     """Stop RUN. It keeps what it has found, and can be resumed."""
-    from outlay import control
+    from outlay.runtime import control
 
     await control.cancel(journal, run_id, worker)
     click.echo("Cancelled.", err=True)
@@ -40,7 +40,7 @@ async def steer(
     journal: "Journal", run_id: str, text: str, worker: str | None, interrupt: bool
 ) -> None:
     """Give RUN's workers an instruction, at their next turn."""
-    from outlay import control
+    from outlay.runtime import control
 
     await control.steer(journal, run_id, text, worker=worker, interrupt=interrupt)
     await _say_what_is_next(journal, run_id, "Sent.")
@@ -70,7 +70,7 @@ async def approvals(journal: "Journal", as_json: bool) -> None:
 @with_journal
 async def approve(journal: "Journal", approval: str, arguments: str | None, always: bool) -> None:
     """Let the call ID run, once."""
-    from outlay.approvals import Decision
+    from outlay.spec.approvals import Decision
 
     edited = None if arguments is None else parse_arguments(arguments)
     run_id = await journal.mail.decide(approval, Decision(True, arguments=edited, always=always))
@@ -83,7 +83,7 @@ async def approve(journal: "Journal", approval: str, arguments: str | None, alwa
 @with_journal
 async def deny(journal: "Journal", approval: str, reason: str) -> None:
     """Refuse the call ID."""
-    from outlay.approvals import Decision
+    from outlay.spec.approvals import Decision
 
     run_id = await journal.mail.decide(approval, Decision(False, well_formed(reason)))
     await _say_what_is_next(journal, run_id, "Denied.")

@@ -15,17 +15,17 @@ import click
 import msgspec
 import yaml
 
-from outlay.approvals import ApprovalRequest, Decision
 from outlay.cli.options import Dollars, Duration
 from outlay.cli.output import dollars, plain, print_diff, table
 from outlay.cli.people import parse_arguments
 from outlay.cli.terminal import Terminal
-from outlay.engine.shortfall import explained
-from outlay.engine.stops import EXPLANATIONS
-from outlay.permissions import SHELL
-from outlay.plan import Plan
-from outlay.plan_file import load_plan
-from outlay.run import Run
+from outlay.engine.books.stops import EXPLANATIONS
+from outlay.engine.run.shortfall import explained
+from outlay.guards.permissions import SHELL
+from outlay.runtime.run import Run
+from outlay.spec.approvals import ApprovalRequest, Decision
+from outlay.spec.plan import Plan
+from outlay.spec.plan_file import load_plan
 from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.result import Result

@@ -66,7 +66,7 @@ async def show(journal: "Journal", run_id: str, full: bool, as_json: bool) -> No
 async def diff(journal: "Journal", run_id: str) -> None:
     """Print a patch of what RUN's file tools changed."""
     from outlay.cli import output
-    from outlay.diffs import patch, patch_text
+    from outlay.snapshots.diffs import patch, patch_text
 
     changes = (await journal.state(run_id)).files.changes
     if sys.stdout.isatty():
@@ -80,7 +80,7 @@ async def diff(journal: "Journal", run_id: str) -> None:
 @with_journal
 async def undo(journal: "Journal", run_id: str) -> int:
     """Restore the files that RUN's file tools changed, except any edited since."""
-    from outlay.undo import undo
+    from outlay.runtime.undo import undo
 
     # Owning the run keeps anyone from resuming it meanwhile.
     with journal.owners.register() as owner:

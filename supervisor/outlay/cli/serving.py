@@ -11,12 +11,12 @@ import msgspec
 from outlay.cli import launch
 from outlay.cli.launch import Flags
 from outlay.cli.nats import nats_in
-from outlay.home import home
-from outlay.permissions import SHELL, Rule
+from outlay.guards.permissions import SHELL, Rule
+from outlay.runtime.supervisor import Supervisor
 from outlay.service import server
 from outlay.service.limits import DEFAULT_MAXIMUM
-from outlay.settings import DEFAULT_TENANT
-from outlay.supervisor import Supervisor
+from outlay.spec.settings import DEFAULT_TENANT
+from outlay.store.home import home
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import printable

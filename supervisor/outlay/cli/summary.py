@@ -5,9 +5,9 @@ from rich.table import Table
 from rich.text import Text
 
 from outlay.cli.output import counted, dollars, duration, plain, status, table
+from outlay.guards.permissions import Permissions
 from outlay.money.ledger import Account
-from outlay.permissions import Permissions
-from outlay.state import RunState
+from outlay.state.run import RunState
 from outlay.telemetry.providers import exports, trace_link
 from outlay_protocol.result import Result
 

@@ -11,9 +11,9 @@ from outlay import events
 from outlay.cli import summary
 from outlay.cli.narration import narrate
 from outlay.cli.output import dollars, plain, status, table
-from outlay.state import RunState
+from outlay.state.run import RunState
+from outlay.state.worker import substance
 from outlay.store.journal import RunRecord
-from outlay.worker_state import substance
 from outlay_protocol.budget import Budget
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.text import one_line

@@ -7,8 +7,8 @@ from rich.text import Text
 
 from outlay.cli.output import STATUS_STYLES, counted, dollars, duration, plain
 from outlay.money.ledger import Account
-from outlay.state import RunState
-from outlay.worker_state import WorkerState
+from outlay.state.run import RunState
+from outlay.state.worker import WorkerState
 from outlay_protocol.text import one_line
 
 _BAR_WIDTH = 16

@@ -12,7 +12,6 @@ from typing import Self
 
 import anyio
 
-from outlay import toolset
 from outlay.cluster import warden
 from outlay.cluster.address import Nats
 from outlay.cluster.channel import Channel
@@ -33,11 +32,12 @@ from outlay.cluster.messages import (
 from outlay.cluster.relay import Relay, unfit_workspace
 from outlay.cluster.work_queue import WorkQueue
 from outlay.concurrency import Pulse, task_group
-from outlay.permissions import SHELL
-from outlay.transports.fair_share import Holder
-from outlay.transports.link import WorkerUnavailable
-from outlay.transports.pool import Pool
-from outlay.transports.processes import Processes, ProcessLink
+from outlay.guards.permissions import SHELL
+from outlay.pool import toolset
+from outlay.pool.fair_share import Holder
+from outlay.pool.link import WorkerUnavailable
+from outlay.pool.pool import Pool
+from outlay.pool.processes import Processes, ProcessLink
 from outlay_protocol.budget import LARGEST_COUNT, require_positive
 from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.messages import VERSION

@@ -11,8 +11,8 @@ from outlay.cluster.connection import RETRY_SECONDS, Connection, Unreachable
 from outlay.cluster.host_link import HostLink
 from outlay.cluster.messages import WANTED, Accepted, Claim, Offer, Ticket, Wanted, faces
 from outlay.concurrency import Pulse
-from outlay.transports.fair_share import FairShare, Holder
-from outlay.transports.link import Link, WorkerUnavailable, until_ready
+from outlay.pool.fair_share import FairShare, Holder
+from outlay.pool.link import Link, WorkerUnavailable, until_ready
 from outlay_protocol.messages import VERSION, ToolSpec
 from outlay_protocol.text import one_line
 

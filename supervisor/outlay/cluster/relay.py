@@ -12,7 +12,7 @@ from outlay.cluster.lease import Lease
 from outlay.cluster.messages import End
 from outlay.cluster.warden import now
 from outlay.concurrency import task_group
-from outlay.transports.processes import ProcessLink
+from outlay.pool.processes import ProcessLink
 from outlay_protocol.errors import Disconnected, ProtocolError
 from outlay_protocol.mailbox import StreamMailbox, WorkerEnd
 from outlay_protocol.messages import Assign, Begin, Dismiss, FromWorker, Ready, Think, ToWorker

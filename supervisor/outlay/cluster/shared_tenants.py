@@ -16,9 +16,9 @@ from outlay.cluster.account import Account
 from outlay.cluster.accounts import Accounts
 from outlay.cluster.connection import RETRY_SECONDS, Connection, Unreachable
 from outlay.concurrency import Pulse, task_group
-from outlay.engine.stops import Fatal
+from outlay.engine.books.stops import Fatal
 from outlay.errors import Busy
-from outlay.settings import DEFAULT_TENANT
+from outlay.spec.settings import DEFAULT_TENANT
 from outlay.store.tenants import Grant, Period, Tenant, Tenants, check_cap
 from outlay_protocol.budget import NANO, nano_dollars
 from outlay_protocol.errors import UsageError

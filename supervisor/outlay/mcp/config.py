@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from outlay import jsonc
+from outlay.spec import jsonc
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import one_line, printable
 

@@ -4,7 +4,7 @@ import re
 from typing import get_args
 
 from outlay.model.failures import Failure
-from outlay.settings import Effort
+from outlay.spec.settings import Effort
 
 _EFFORTS: tuple[str, ...] = get_args(Effort)
 _MOST_OUTPUT = 128_000

@@ -9,13 +9,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from outlay import web
+from outlay.runtime.supervisor import Supervisor
 from outlay.service import openapi
 from outlay.service.endpoints import OPERATIONS
 from outlay.service.limits import DEFAULT_MAXIMUM
 from outlay.service.operations import Service
 from outlay.service.responses import as_json, explain
 from outlay.service.workspaces import Workspaces
-from outlay.supervisor import Supervisor
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import OutlayError
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from outlay.approvals import ApprovalRequest
-from outlay.commands import LONGEST_TEXT
+from outlay.spec.approvals import ApprovalRequest
+from outlay.spec.commands import LONGEST_TEXT
 from outlay.store.journal import RunRecord
 from outlay_protocol.budget import LARGEST_COUNT, LARGEST_USD
 from outlay_protocol.result import Result

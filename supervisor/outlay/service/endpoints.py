@@ -13,8 +13,6 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.responses import Response
 
 from outlay import events, web
-from outlay.approvals import ApprovalRequest, Decision
-from outlay.commands import check_text
 from outlay.errors import Busy, Conflict, UnknownRun
 from outlay.service import bodies
 from outlay.service.bodies import RunDetail
@@ -22,7 +20,9 @@ from outlay.service.limits import within
 from outlay.service.operations import Caller, Operations, Service
 from outlay.service.responses import Invalid, as_json
 from outlay.service.streams import EventStream, follow
-from outlay.settings import Options
+from outlay.spec.approvals import ApprovalRequest, Decision
+from outlay.spec.commands import check_text
+from outlay.spec.settings import Options
 from outlay.store.journal import RunRecord
 from outlay.store.tenants import Tenant
 from outlay.telemetry.providers import trace_link

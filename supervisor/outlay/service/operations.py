@@ -9,12 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from outlay.runtime.supervisor import Supervisor
 from outlay.service.reading import read_body, read_headers, read_query
 from outlay.service.responses import as_json
 from outlay.service.streams import Streams
 from outlay.service.workspaces import Workspaces
 from outlay.store.journal import Journal
-from outlay.supervisor import Supervisor
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
 

@@ -10,9 +10,9 @@ import anyio
 import uvicorn
 
 from outlay.concurrency import task_group
+from outlay.runtime.supervisor import Supervisor
 from outlay.service.app import create_app
 from outlay.service.workspaces import Workspaces
-from outlay.supervisor import Supervisor
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
 

@@ -9,9 +9,9 @@ from starlette.types import Receive, Scope, Send
 
 from outlay.concurrency import task_group
 from outlay.events import AnyEvent
+from outlay.runtime.supervisor import Supervisor
 from outlay.service.public_events import public_json
 from outlay.service.responses import PRIVATE
-from outlay.supervisor import Supervisor
 from outlay_protocol.errors import OutlayError
 
 KEEP_ALIVE_SECONDS = 15.0

@@ -10,9 +10,9 @@ import msgspec
 
 from outlay.errors import Conflict, UnknownRun
 from outlay.events import AnyEvent, RunStarted, decode
-from outlay.home import home
-from outlay.state import RunState
+from outlay.state.run import RunState
 from outlay.store.database import Database
+from outlay.store.home import home
 from outlay.store.mail import Mail
 from outlay.store.owners import Owners, disown
 from outlay.store.run_log import RunLog

@@ -5,10 +5,10 @@ import time
 
 import msgspec
 
-from outlay.approvals import ApprovalRequest, Decision
-from outlay.commands import Command, Decide
 from outlay.concurrency import Pulse
 from outlay.errors import Conflict
+from outlay.spec.approvals import ApprovalRequest, Decision
+from outlay.spec.commands import Command, Decide
 from outlay.store.database import Database
 
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 import msgspec
 
 from outlay import events
-from outlay.commands import Cancel
 from outlay.errors import JournalError
+from outlay.spec.commands import Cancel
 from outlay.store import holds, tenants
 from outlay.store.database import Database
 from outlay.store.owners import disown

@@ -5,7 +5,7 @@ import logging
 from opentelemetry.metrics import Meter
 
 from outlay import events
-from outlay.state import RunState
+from outlay.state.run import RunState
 from outlay_protocol.text import printable
 
 _log = logging.getLogger("outlay")

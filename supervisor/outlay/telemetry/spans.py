@@ -14,7 +14,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 from outlay import events
 from outlay.model.request import text_of
 from outlay.money.ledger import Account
-from outlay.state import RunState
+from outlay.state.run import RunState
 from outlay_protocol.budget import NANO, NOTHING, Amount
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.text import shorten

@@ -11,10 +11,10 @@ from typing import Literal
 import msgspec
 
 from outlay import events
-from outlay.engine.stops import EXPLANATIONS
+from outlay.engine.books.stops import EXPLANATIONS
 from outlay.model.request import text_of
+from outlay.state.worker import substance
 from outlay.telemetry.providers import trace_link
-from outlay.worker_state import substance
 from outlay_protocol.budget import Amount, Limits
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.result import Status, StopReason

@@ -1,0 +1,1 @@
+"""A run's books: the meter, the treasury, the recorder and the clock."""

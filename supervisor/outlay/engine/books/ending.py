@@ -1,0 +1,76 @@
+"""Closes a worker's books, however it stopped."""
+
+from outlay import events
+from outlay.engine.books.interruptions import cut_short
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.books.stops import EXPLANATIONS, LIMITS, Blocked, Stop
+from outlay.spec.approvals import Decision
+from outlay.state.digest import digest
+from outlay.state.run import RunState
+from outlay.state.worker import WorkerState
+from outlay_protocol.result import Status
+
+
+def end_worker(recorder: Recorder, worker: WorkerState, stop: Stop | None) -> None:
+    """With no `stop`, its claim is accepted."""
+    for child in recorder.state.children(worker.id):
+        if not child.outcome:
+            end_worker(recorder, child, Stop(stop.reason if stop else "cancelled"))
+    tie_up(recorder, worker)
+    if stop and stop.reason == "cancelled":
+        withdraw_requests(recorder, worker, "The worker was cancelled.")
+    recorder.emit(outcome_of(recorder.state, worker, stop))
+    reclaim(recorder, worker)
+
+
+def outcome_of(state: RunState, worker: WorkerState, stop: Stop | None) -> events.WorkerEnded:
+    if stop is None:
+        assert worker.claim
+        return events.WorkerEnded(worker.id, "completed", "done", worker.claim)
+    found = worker.last_words or worker.claim
+    if not found and (notes := digest(state, worker)):
+        found = f"What was found so far:\n{notes}"
+    status: Status = "partial"
+    if isinstance(stop, Blocked):
+        return events.WorkerEnded(worker.id, "failed", stop.reason, str(stop.detail), stop.detail)
+    if stop.reason in ("cancelled", "approval"):
+        status = "cancelled" if stop.reason == "cancelled" else "waiting"
+    elif stop.reason == "unverified" or (stop.reason in ("error", "refusal") and not found):
+        status = "failed"
+    answer = found or f"Nothing was found. It stopped because {EXPLANATIONS[stop.reason]}."
+    error = stop.detail or (worker.outage if stop.reason in LIMITS else None)
+    return events.WorkerEnded(worker.id, status, stop.reason, answer, error, stop.needed)
+
+
+def tie_up(recorder: Recorder, worker: WorkerState) -> None:
+    """Account for whatever was in flight. Reads stay open, since they can safely run again."""
+    if hold := worker.open_hold:
+        error = "The supervisor stopped before the reply was recorded."
+        recorder.emit(
+            events.ModelReplied(worker.id, hold.seq, hold.held, hold.held.nano_usd, error=error)
+        )
+    for call in worker.unanswered:
+        if call.started_as not in (None, "read"):
+            result = cut_short(call, "interrupted", "This call was interrupted.").encode()
+            recorder.emit(events.ToolEnded(worker.id, call.id, call.tool, result))
+
+
+def withdraw_requests(recorder: Recorder, worker: WorkerState, reason: str) -> None:
+    for approval, asked in list(recorder.state.approvals.items()):
+        if asked.worker == worker.id:
+            recorder.emit(events.ApprovalDecided(worker.id, approval, Decision(False, reason)))
+
+
+def reclaim(recorder: Recorder, worker: WorkerState) -> None:
+    account = recorder.state.ledger[worker.id]
+    if account.overdraft:
+        recorder.emit(events.Borrowed(worker.id, account.overdraft))
+    if account.free:
+        recorder.emit(events.Reclaimed(worker.id, account.free))
+
+
+def close_books(recorder: Recorder) -> None:
+    """Leave nothing held or handed out. Children were hired later, so they go first."""
+    for worker in reversed(recorder.state.workers.values()):
+        tie_up(recorder, worker)
+        reclaim(recorder, worker)

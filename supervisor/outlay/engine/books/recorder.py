@@ -1,0 +1,62 @@
+"""The one way that anything happens to a run: as an event."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+import anyio
+
+from outlay import events
+from outlay.concurrency import Pulse
+from outlay.engine.books.clock import Clock
+from outlay.state.run import RunState
+from outlay.store.run_log import RunLog
+from outlay.store.tenants import WARN_AT
+
+Listener = Callable[[events.AnyEvent], None]
+
+_COMMIT_DELAY = 0.2
+_log = logging.getLogger("outlay")
+
+
+class Recorder:
+    def __init__(self, state: RunState, log: RunLog, listeners: Sequence[Listener] = ()) -> None:
+        self.state, self.log, self._listeners = state, log, listeners
+        self.clock = Clock(state.elapsed)
+        self.changed = Pulse()
+        self.committed = Pulse()
+
+    def emit(self, event: events.AnyEvent) -> None:
+        event.seq, event.at, event.elapsed = self.state.seq + 1, time.time(), self.clock.now()
+        self.state.apply(event)
+        self.log.append(event)
+        for listener in self._listeners:
+            try:
+                listener(event)
+            except Exception:
+                _log.exception("Telemetry failed on a %s event", event.type)
+        self.changed.send()
+        if isinstance(event, events.ModelReplied) and not self.state.warned:
+            self._warn_if_near_limit()
+
+    async def commit(self, *, durable: bool = True) -> None:
+        await self.log.commit(durable=durable)
+        if (warning := self.log.tenant_warning) and not self.state.ended:
+            self.log.tenant_warning = None
+            self.emit(events.Alert("tenant", "warning", warning))
+        self.committed.send()
+
+    async def keep_committing(self) -> None:
+        """Store the events that nothing has had to wait for."""
+        while True:
+            await self.changed.until(lambda: self.log.stored < self.log.appended)
+            behind = self.log.appended
+            await anyio.sleep(_COMMIT_DELAY)
+            if self.log.stored < behind:
+                await self.commit()
+
+    def _warn_if_near_limit(self) -> None:
+        run = self.state.ledger.run
+        if part := run.limit.scaled(WARN_AT).lacks(run.spent):
+            message = f"Run {self.state.id} has used over {WARN_AT:.0%} of its {part}."
+            self.emit(events.Alert("run", "warning", message))

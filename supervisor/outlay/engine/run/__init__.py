@@ -1,0 +1,1 @@
+"""One run: plan, work, close, verify, and resume."""

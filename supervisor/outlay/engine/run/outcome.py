@@ -1,0 +1,215 @@
+"""Turns the state of a run that has stopped into its result."""
+
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, Literal
+
+import anyio
+import msgspec
+
+from outlay import events
+from outlay.engine.books.ending import close_books, outcome_of
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.books.stops import EXPLANATIONS, LIMITS, Stop, why_it_stopped
+from outlay.engine.run.reopening import still_lacking
+from outlay.engine.run.shortfall import explained, shortfall_of
+from outlay.engine.run.typed_answer import typed_output
+from outlay.errors import JournalError
+from outlay.money.ledger import Account
+from outlay.state.run import RunState
+from outlay.state.worker import WorkerState
+from outlay_protocol.budget import NANO, Amount
+from outlay_protocol.result import Quantity, Result, Shortfall, Spent, Status, SubtaskResult
+from outlay_protocol.text import one_line
+
+_seq = attrgetter("seq")
+
+
+@dataclass
+class Ending:
+    """Filled in as the run goes, so that it is the best there is whenever the run stops."""
+
+    answer: str | None = None
+    verified: bool | None = None
+    stop: Stop | None = None
+    reached: bool = False
+    """The run came to its end by itself."""
+    unchanged: Result | None = None
+    """The earlier result, if this is a resume that could get no further."""
+
+
+def why_short(plan: list[WorkerState], pool: Amount) -> Stop | None:
+    """Why the plan fell short. A limit comes first, since raising it is the remedy."""
+    short = [w.outcome for w in plan if w.outcome and w.outcome.status != "completed"]
+    # An earlier one may only have been keeping off the others' floors.
+    if last := max((e for e in short if e.stop_reason in LIMITS), key=_seq, default=None):
+        return Stop(still_lacking(last, pool) or last.stop_reason, last.error)
+    first = min(short, key=_seq, default=None)
+    return Stop(first.stop_reason, first.error) if first else None
+
+
+async def finish(
+    recorder: Recorder, ending: Ending, output: Any = None, *, parked: bool = False
+) -> Result:
+    state, stop = recorder.state, ending.stop
+    recorder.clock.set_stopped("ended", True)
+    close_books(recorder)
+    if stop and stop.reason in LIMITS:
+        message = f"Run {state.id} stopped because {EXPLANATIONS[stop.reason]}."
+        scope: Literal["run", "tenant"] = "tenant" if stop.reason == "tenant" else "run"
+        recorder.emit(events.Alert(scope, "exhausted", f"{message} {_cause(state, stop)}"))
+    with anyio.CancelScope(shield=True):
+        try:
+            await recorder.commit()
+        except JournalError as error:
+            ending.stop = stop or Stop("error", str(error))
+        result = _result(state, ending, recorder.clock.now())
+        recorder.emit(events.RunEnded(result, parked))
+        try:
+            await recorder.commit()
+        except JournalError as error:
+            result = msgspec.structs.replace(result, error=str(error))
+    return with_output(result, output)
+
+
+def unrecorded(state: RunState, error: BaseException) -> Result:
+    """The result of a run whose own could not be put together."""
+    problem = f"Outlay failed: {error!r}"
+    return Result(
+        run_id=state.id,
+        trace_id=state.started.trace_id,
+        status="partial",
+        stop_reason="error",
+        answer=f"{problem}. See what was found with `outlay show {state.id}`.",
+        spent=_spent(state.ledger.run, state.elapsed),
+        error=problem,
+    )
+
+
+def with_output(result: Result, kind: Any) -> Result:
+    if not kind or result.status != "completed":
+        return result
+    return msgspec.structs.replace(result, output=typed_output(result.answer, kind))
+
+
+def _result(state: RunState, ending: Ending, seconds: float) -> Result:
+    stop = ending.stop
+    planned = [] if state.settings.plan_only else [state.workers[name] for name in state.subtasks]
+    parts = {w.id: w.outcome or outcome_of(state, w, stop or Stop("cancelled")) for w in planned}
+    current = [ended for name, ended in parts.items() if name not in state.replaced]
+    unfinished = [ended.worker for ended in current if ended.status != "completed"]
+    status = _status(state, ending)
+    answer = ending.answer or _assembled(current)
+    if stop:
+        answer = f"{answer}\n\n{_what_is_left(state, stop, unfinished)}".strip()
+    error = (stop.detail or _losses(state, stop)) if stop else None
+    shortfall = shortfall_of(state, stop)
+    if stop and ending.unchanged:
+        answer = ending.unchanged.answer
+        error = (
+            f"This resume could get no further, because {EXPLANATIONS[stop.reason]}, and it spent"
+            f" nothing. {_cause(state, stop)}"
+        )
+    return Result(
+        run_id=state.id,
+        trace_id=state.started.trace_id,
+        status=status,
+        stop_reason=stop.reason if stop else "done",
+        answer=answer,
+        verified=False if stop and stop.reason == "unverified" else ending.verified,
+        spent=_spent(state.ledger.run, seconds),
+        subtasks=[_subtask(state, ended) for ended in parts.values()],
+        error=error,
+        changed_files=[change.path for change in state.files.changes],
+        unfinished=unfinished,
+        resume_command=_resume_command(state, stop, shortfall),
+        shortfall=shortfall,
+        warnings=_warnings(state),
+    )
+
+
+def _status(state: RunState, ending: Ending) -> Status:
+    if not ending.stop:
+        return "completed"
+    if ending.stop.reason == "approval":
+        return "waiting"
+    # One worker's being cancelled leaves the rest of the answer standing.
+    if ending.stop.reason == "cancelled" and not (ending.reached and len(state.plan) > 1):
+        return "cancelled"
+    worked = any(worker.exchanges for worker in state.workers.values())
+    return "failed" if ending.stop.reason == "error" and not worked else "partial"
+
+
+def _assembled(parts: list[events.WorkerEnded]) -> str:
+    if len(parts) == 1:
+        return parts[0].answer
+    return "\n\n".join(f"## {part.worker} ({part.status})\n{part.answer}" for part in parts)
+
+
+def _what_is_left(state: RunState, stop: Stop, unfinished: list[str]) -> str:
+    lines = [f"[Stopped because {EXPLANATIONS[stop.reason]}.] {_cause(state, stop)}".strip()]
+    if len(state.plan) > 1:
+        goals = ((name, state.workers[name].job.goal) for name in unfinished)
+        lines += [f"Left to do: {name}: {one_line(goal, 200)}" for name, goal in goals]
+    return "\n".join(lines)
+
+
+def _cause(state: RunState, stop: Stop) -> str:
+    shortfall = None if stop.detail else shortfall_of(state, stop)
+    return explained(shortfall) if shortfall else stop.detail or ""
+
+
+def _losses(state: RunState, stop: Stop) -> str | None:
+    """If worst-case charges had a real part in the money's running out."""
+    run, loss = state.ledger.run, state.largest_loss
+    if loss and stop.reason in ("usd", "tenant") and run.unconfirmed > run.spent.nano_usd / 10:
+        lost = f"${run.unconfirmed / NANO:.4f} of the spend is a worst case, not a confirmed bill."
+        return f"{lost} {loss.why_unconfirmed}"
+    return None
+
+
+def _warnings(state: RunState) -> list[str]:
+    warnings = []
+    if why := state.plan_dropped:
+        warnings.append(f"The planner gave no plan, so one worker took the whole task. {why}")
+    closers = [worker for worker in state.children(None) if worker.job.role == "closer"]
+    if closers and (ended := closers[-1].outcome) and ended.status != "completed":
+        why = why_it_stopped(ended)
+        warnings.append(f"The closing call failed, so the answer is the subtasks' own. {why}")
+    for subject, verdict in state.verdicts.items():
+        if verdict.passed is None:
+            about = subject or "the answer"
+            warnings.append(f"The verifier gave no verdict on {about}. {verdict.reason}")
+    return warnings
+
+
+def _resume_command(state: RunState, stop: Stop | None, shortfall: Shortfall | None) -> str | None:
+    if not stop or stop.reason == "refusal":
+        return None
+    command = f"outlay resume {state.id}"
+    if not shortfall or shortfall.limit == "tenant":
+        return command
+    total = round(state.limits.total(shortfall.limit) + shortfall.more, 9)
+    unit = "s" * (shortfall.limit == "deadline")
+    return f"{command} --{shortfall.limit.replace('_', '-')} {total:.15g}{unit}"
+
+
+def _spent(account: Account, seconds: float) -> Spent:
+    parts = msgspec.structs.asdict(Quantity.of(account.spent))
+    return Spent(**parts, unconfirmed_usd=account.unconfirmed / NANO, seconds=round(seconds, 3))
+
+
+def _subtask(state: RunState, ended: events.WorkerEnded) -> SubtaskResult:
+    worker, account = state.workers[ended.worker], state.ledger[ended.worker]
+    return SubtaskResult(
+        id=worker.id,
+        goal=worker.job.goal,
+        status=ended.status,
+        stop_reason=ended.stop_reason,
+        answer=ended.answer,
+        error=ended.error,
+        allocated=Quantity.of(account.allocated),
+        borrowed=Quantity.of(account.borrowed),
+        spent=_spent(account, worker.seconds),
+        reclaimed=Quantity.of(account.reclaimed),
+    )

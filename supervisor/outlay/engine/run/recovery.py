@@ -1,0 +1,115 @@
+"""Picks a run up from its events, after a crash, a cancel or an exhausted budget."""
+
+import time
+
+import msgspec
+
+from outlay import events
+from outlay.cluster.lease import Lease
+from outlay.engine.books.ending import close_books, end_worker, withdraw_requests
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.books.stops import Stop
+from outlay.engine.run import reopening
+from outlay.engine.run.outcome import Ending, finish
+from outlay.engine.worker.approval import EXPIRED
+from outlay.spec.settings import Settings
+from outlay.state.digest import digest
+from outlay.state.run import RunState
+from outlay.state.worker import WorkerState
+from outlay_protocol.budget import PARTS, Budget, Limits
+from outlay_protocol.errors import UsageError
+from outlay_protocol.messages import ToolSpec
+from outlay_protocol.result import Result
+
+# Each of these shapes the tool list or binds the thinking in a conversation.
+_CONVERSATION_SETTINGS = ("autonomy", "deny", "delegate", "model", "worker_model")
+
+
+def limits_on_resume(state: RunState, budget: Budget, limits: Limits) -> Limits:
+    """Refuse a stated total that the run has passed. An unstated one rises to meet it."""
+    run = state.ledger.run
+    passed = (run.spent + run.held).beyond(limits.amount)
+    for part in PARTS:
+        if getattr(passed, part) and getattr(budget, part):
+            used = getattr(run.spent + run.held, part)
+            raise UsageError(f"The run has used {used:g} {part} already: give a total above that.")
+    return Limits(limits.amount + passed, budget.deadline or state.elapsed + limits.seconds)
+
+
+def seconds_until_fenced(state: RunState) -> float:
+    """How long a change that a crash left in flight may still be going on."""
+    calls = (call for worker in state.workers.values() for call in worker.unanswered)
+    if all(call.started_as in (None, "read") for call in calls):
+        return 0.0
+    lease = float(state.settings.nats["lease"]) if state.settings.nats else 0.0
+    return Lease.granted(lease).longest
+
+
+def resume(
+    recorder: Recorder, budget: Budget, limits: Limits, settings: Settings, tools: list[ToolSpec]
+) -> None:
+    state = recorder.state
+    close_books(recorder)
+    status = state.ended.result.status if state.ended else None
+    lone_part_cancelled = status == "cancelled" and [*map(_status, state.plan)] == ["cancelled"]
+    fell_short = status in ("partial", "failed") or lone_part_cancelled
+    hopeless = reopening.limits_still_met(state, limits, settings)
+    worth_another_try = fell_short or budget != state.budget
+    reopened = reopening.on_resume(state, hopeless) if worth_another_try else []
+    if cut_off := worth_another_try and not reopened and reopening.cut_off_at_the_end(state):
+        reopened = [] if reopening.stopped_by(cut_off, hopeless) else [cut_off]
+    new_round = bool(state.plans) and not cut_off and (fell_short or bool(reopened))
+    if new_round:
+        for worker in state.children(None):
+            if worker.job.role != "worker" and not worker.outcome:
+                end_worker(recorder, worker, Stop("cancelled"))
+    changed = _changed_tools(state.tools, tools)
+    afresh = changed or any(
+        getattr(settings, name) != getattr(state.settings, name) for name in _CONVERSATION_SETTINGS
+    )
+    names = [worker.id for worker in reopened]
+    recorder.emit(events.RunResumed(budget, settings, tools, changed, names, new_round, limits))
+    if afresh:
+        _restart_conversations(recorder)
+
+
+def deny_expired(recorder: Recorder) -> None:
+    for approval, asked in list(recorder.state.approvals.items()):
+        if asked.request.expires <= time.time():
+            recorder.emit(events.ApprovalDecided(asked.worker, approval, EXPIRED))
+
+
+async def abandon(recorder: Recorder) -> Result:
+    """Cancel a run that no process is running."""
+    for worker in recorder.state.workers.values():
+        withdraw_requests(recorder, worker, "The run was cancelled.")
+    return await finish(recorder, Ending(stop=Stop("cancelled")))
+
+
+def _status(worker: WorkerState) -> str | None:
+    return worker.outcome.status if worker.outcome else None
+
+
+def _changed_tools(before: list[ToolSpec], after: list[ToolSpec]) -> list[str]:
+    def faces(tools: list[ToolSpec]) -> dict[str, bytes]:
+        return {
+            t.name: msgspec.json.encode((t.description, t.input_schema, t.effect)) for t in tools
+        }
+
+    old, new = faces(before), faces(after)
+    return sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+
+
+def _restart_conversations(recorder: Recorder) -> None:
+    """A model rejects history that was written under other tools, so each goes on from a digest."""
+    state = recorder.state
+    for worker in list(state.workers.values()):
+        # Ended ones too, since a later resume may reopen them.
+        if not (worker.conversation.messages or worker.conversation.opening_tokens):
+            continue
+        notes = digest(state, worker, 20_000)
+        for child in state.children(worker.id):
+            if child.job.call_id and not child.outcome:
+                end_worker(recorder, child, Stop("cancelled"))
+        withdraw_requests(recorder, worker, "The tools changed.")
+        recorder.emit(events.Compacted(worker.id, notes, "tools_changed"))

@@ -1,0 +1,99 @@
+"""Which of the workers that have stopped should be set to work again."""
+
+from collections.abc import Collection, Iterable
+
+from outlay.engine.books.stops import LIMITS
+from outlay.engine.worker import prompts
+from outlay.events import WorkerEnded
+from outlay.spec.settings import Settings
+from outlay.state.run import RunState
+from outlay.state.worker import WorkerState
+from outlay_protocol.budget import NOTHING, PARTS, Amount, Limits
+from outlay_protocol.result import StopReason
+
+_PRICE_SETTINGS = ("model", "worker_model", "prices", "effort")
+
+
+def with_what_is_left(state: RunState, pool: Amount) -> list[WorkerState]:
+    """Once every subtask has ended: those for which the others have left enough, and those that
+    built on a partial result which is now whole.
+    """
+
+    def can_go_on(worker: WorkerState) -> bool:
+        ended = worker.outcome
+        return bool(ended and ended.stop_reason in PARTS and not still_lacking(ended, pool))
+
+    def out_of_date(worker: WorkerState) -> bool:
+        inputs = [state.workers[name] for name in worker.job.after]
+        whole = all(each.id not in state.unfinished for each in (worker, *inputs))
+        return whole and worker.inputs != prompts.fingerprint(inputs)
+
+    chosen = [worker for worker in state.plan if can_go_on(worker) or out_of_date(worker)]
+    return _with_followers(state, chosen, ("done", "refusal", "cancelled"), dependants=False)
+
+
+def still_lacking(ended: WorkerEnded, pool: Amount) -> StopReason | None:
+    """What keeps a worker from going on, which may no longer be the limit that stopped it."""
+    if not (ended.needed and ended.stop_reason in PARTS):
+        return ended.stop_reason
+    # One more model call would change little, but one more tool call may be its last.
+    short = (ended.needed.scaled(2) - Amount(tool_calls=ended.needed.tool_calls)).beyond(pool)
+    return ended.stop_reason if getattr(short, ended.stop_reason) else NOTHING.lacks(short)
+
+
+def limits_still_met(state: RunState, limits: Limits, settings: Settings) -> list[str]:
+    """Those that a resume doesn't raise, so that whoever they stopped would only stop again."""
+    if any(getattr(settings, name) != getattr(state.settings, name) for name in _PRICE_SETTINGS):
+        return []
+    names = (*PARTS, "deadline")
+    return [name for name in names if limits.total(name) <= state.limits.total(name)]
+
+
+def stopped_by(worker: WorkerState, limits: Collection[str]) -> bool:
+    """With an error, it was an outage that used the limit up, and that may be over."""
+    ended = worker.outcome
+    return bool(ended and ended.stop_reason in limits and not ended.error)
+
+
+def on_resume(state: RunState, hopeless: Collection[str]) -> list[WorkerState]:
+    """Subtasks that fell short, and those that built on them."""
+    # What a person cancelled stays so, unless nothing else is left to resume.
+    only_cancelled = state.ended and state.ended.result.stop_reason == "cancelled"
+    final = ("done", "refusal") if only_cancelled else ("done", "refusal", "cancelled")
+    first = state.plan if state.plans else state.children(None)
+    chosen = (w for w in first if _fell_short(w, final) and not stopped_by(w, hopeless))
+    return _with_followers(state, chosen, final, dependants=True)
+
+
+def cut_off_at_the_end(state: RunState) -> WorkerState | None:
+    """The repair worker that a limit or an error stopped, if that is what ended the run."""
+    for last in state.children(None)[-1:]:
+        reason = last.outcome.stop_reason if last.outcome else "error"
+        if last.job.role == "repair" and reason in (*LIMITS, "error"):
+            return last
+    return None
+
+
+def _fell_short(worker: WorkerState, final: Collection[str]) -> bool:
+    return bool(worker.outcome and worker.outcome.stop_reason not in final)
+
+
+def _with_followers(
+    state: RunState, chosen: Iterable[WorkerState], final: Collection[str], *, dependants: bool
+) -> list[WorkerState]:
+    """The chosen, the children that they were awaiting, and perhaps the subtasks after them."""
+    reopened = {worker.id: worker for worker in chosen}
+
+    def follows(worker: WorkerState) -> bool:
+        if worker.job.parent not in reopened:
+            after = worker.id not in state.replaced and bool(reopened.keys() & worker.job.after)
+            return dependants and after
+        parent, fell_short = reopened[worker.job.parent], _fell_short(worker, final)
+        if worker.job.role == "verifier":
+            return fell_short and worker.id == parent.verifier_name and bool(parent.claim)
+        awaited = [parent.key_of(call) for call in parent.unanswered]
+        return fell_short and worker.job.call_id in awaited
+
+    while more := [w for w in state.workers.values() if w.id not in reopened and follows(w)]:
+        reopened |= {worker.id: worker for worker in more}
+    return list(reopened.values())

@@ -1,0 +1,36 @@
+"""What a run keeps back from its workers: the cost of writing the answer, and of verifying it."""
+
+from collections.abc import Sequence
+
+from outlay.engine.worker.session import Session
+from outlay.model.request import BYTES_PER_TOKEN
+from outlay.money import policy
+from outlay.money.quote import Quote
+from outlay_protocol.budget import NOTHING, Amount
+
+_TYPICAL_RESULT = 2_000
+"""In bytes, like the next."""
+_PREAMBLE = 2_000
+_VERIFYING_OUTPUT = 2_000
+_READ_TO_VERIFY = 4_000
+"""In tokens."""
+
+
+def reserve_for(session: Session, results: Sequence[str | None]) -> Amount:
+    """For a plan with these results, of which those still to come are None."""
+    state, tariff = session.state, session.tariff(session.settings.model)
+    sizes = (len(result.encode()) if result else _TYPICAL_RESULT for result in results)
+    brief = _PREAMBLE + len(state.task.encode()) + sum(sizes)
+    closing = Quote(tariff, brief, caching=False).worst(policy.LEAST_OUTPUT)
+    prompt = brief // BYTES_PER_TOKEN + _READ_TO_VERIFY
+    verifying = Quote(tariff, prompt, caching=True).worst(_VERIFYING_OUTPUT)
+    if len(results) == 1:  # It needs no closing call, and is either wrapped up or verified.
+        verifying = verifying.beyond(closing)
+    verifying = verifying if session.settings.verify else NOTHING
+    return policy.reserve(closing, verifying, state.limits.amount)
+
+
+def keep_reserve(session: Session) -> None:
+    """Call this as the work starts, and as each result comes in."""
+    results = [w.outcome.answer if w.outcome else None for w in session.state.plan]
+    session.treasury.reserve = reserve_for(session, results)

@@ -1,0 +1,116 @@
+"""Decides which of the calls that a worker is ready to make may run."""
+
+from dataclasses import dataclass, field
+
+import anyio
+
+from outlay.engine.books.interruptions import cut_short, summary_of
+from outlay.engine.worker.approval import request_approval
+from outlay.engine.worker.assignment import Assignment
+from outlay.guards.repeats import Repeats
+from outlay.money import policy
+from outlay.money.quote import Need
+from outlay.state.worker import OpenCall
+from outlay_protocol.budget import Amount
+from outlay_protocol.envelope import Envelope, decode_envelope, failure
+from outlay_protocol.messages import Effect, Intent, ToolSpec
+from outlay_workers.contract import Forbidden
+
+
+@dataclass(frozen=True)
+class Cleared:
+    call: OpenCall
+    tool: ToolSpec
+    intent: Intent
+    counted: bool
+
+    @property
+    def effect(self) -> Effect:
+        return "read" if self.intent.reads_on else self.tool.effect
+
+
+@dataclass
+class Ruling:
+    """A call that is in none of these waits for a later ruling."""
+
+    cleared: list[Cleared] = field(default_factory=list)
+    refused: list[tuple[OpenCall, Envelope]] = field(default_factory=list)
+    delay: float = 0.0
+    needs_person: OpenCall | None = None
+    needs_budget: bool = False
+
+
+class Admission:
+    def __init__(self, assignment: Assignment, repeats: Repeats) -> None:
+        self._assignment, self._repeats = assignment, repeats
+        self._session, self._worker = assignment.session, assignment.worker
+
+    def rule_on(self, intents: list[Intent]) -> Ruling:
+        ruling = Ruling()
+        for intent in intents:
+            call = self._worker.calls[intent.call_id]
+            if refusal := self._refusal(call, intent) or self._admit(call, intent, ruling):
+                ruling.refused.append((call, refusal))
+            if ruling.needs_person or ruling.needs_budget:
+                break
+        return ruling
+
+    def _refusal(self, call: OpenCall, intent: Intent) -> Envelope | None:
+        if call.tool not in self._assignment.tools:
+            names = ", ".join(self._assignment.tools)
+            message = f"There is no such tool. The tools are: {names}."
+            return failure(summary_of(call), "unknown_tool", message, "Use one of those tools.")
+        if call.started_as not in (None, "read"):  # However it came back here, it never runs twice.
+            return cut_short(call, "interrupted", "This call was interrupted.")
+        if call.decision and not call.decision.approved:
+            message = f"A person denied this call. {call.decision.reason}".strip()
+            return failure(summary_of(call), "denied", message, Forbidden.hint)
+        if intent.change and self._session.holds_key(intent.change.before or b""):
+            # The journal would have to keep the key, for undo.
+            message = "This file holds the API key, so it can't be changed."
+            return failure(summary_of(call), "forbidden", message, Forbidden.hint)
+        return decode_envelope(intent.refusal) if intent.refusal else None
+
+    def _admit(self, call: OpenCall, intent: Intent, ruling: Ruling) -> Envelope | None:
+        assignment, tool = self._assignment, self._assignment.tools[call.tool]
+        if tool.name == assignment.submit_tool:
+            ruling.cleared.append(Cleared(call, tool, intent, counted=False))
+            return None
+        # A read that is run again after an interruption has been counted already.
+        cleared = Cleared(call, tool, intent, counted=call.started_as is None)
+        verdict = self._session.permissions.judge(
+            tool.name, cleared.effect, intent.subject, self._session.state.always_allowed
+        )
+        if verdict == "deny":
+            return failure(summary_of(call), "denied", "A rule forbids this call.", Forbidden.hint)
+
+        now = anyio.current_time()
+        wait = self._repeats.wait_for(tool.name, intent.fingerprint, tool.max_polls, now)
+        if wait is None or any(c.intent.fingerprint == intent.fingerprint for c in ruling.cleared):
+            return _duplicate(call, tool)
+        if wait > assignment.seconds_left():
+            message = f"This must wait {wait:.0f} s, which is longer than the time left."
+            return failure(summary_of(call), "rate_limit", message, "Carry on without it.")
+
+        wanted = Amount(tool_calls=sum(each.counted for each in [*ruling.cleared, cleared]))
+        if not policy.may_go(Need(wanted, wanted), assignment.purse()):
+            if assignment.submit_tool:
+                hint = f"Call {assignment.submit_tool} now."
+                return failure(summary_of(call), "budget", "No tool calls are left.", hint)
+            ruling.needs_budget = True
+        elif verdict == "ask" and not call.decision:
+            if not call.approval:
+                request_approval(self._session, self._worker, call, tool, intent)
+            ruling.needs_person = call
+        else:
+            ruling.cleared.append(cleared)
+            ruling.delay = max(ruling.delay, wait)
+        return None
+
+
+def _duplicate(call: OpenCall, tool: ToolSpec) -> Envelope:
+    message = "You have just made this call, and nothing has changed since. It was not run."
+    if tool.max_polls:
+        message = f"This call may be repeated {tool.max_polls} times at most. It was not run."
+    hint = "Use the result that you have, do something different, or give your result."
+    return failure(summary_of(call), "duplicate", message, hint, "duplicate_call_blocked")

@@ -1,0 +1,88 @@
+"""Runs a batch of cleared calls under their time limits, and kills a worker that passes one."""
+
+from collections.abc import Callable
+
+import anyio
+import msgspec
+
+from outlay import events
+from outlay.concurrency import task_group
+from outlay.engine.books.interruptions import cut_short
+from outlay.engine.worker.assignment import Assignment
+from outlay.engine.worker.process_slot import Seat, WorkerLost
+from outlay.engine.worker.tool_gate import Cleared
+from outlay_protocol.envelope import Envelope, decode_envelope
+from outlay_protocol.messages import Finished, Proceed
+from outlay_workers.toolbox import Toolbox
+
+Report = Callable[[Cleared, Envelope, dict[str, str]], None]
+
+
+class Watchdog:
+    def __init__(self, assignment: Assignment, seat: Seat, hosted: Toolbox, report: Report) -> None:
+        self._session, self._worker = assignment.session, assignment.worker
+        self._seat, self._hosted, self._report = seat, hosted, report
+
+    async def run(self, batch: list[Cleared]) -> bool:
+        """Returns whether the worker lived through it."""
+        remote = {each.call.id: each for each in batch if not each.tool.host}
+        if len(remote) == len(batch):
+            return await self._watch(remote)
+        async with task_group() as hosting:
+            for each in batch:
+                if each.tool.host:
+                    hosting.start_soon(self._run_here, each)
+            survived = await self._watch(remote)
+        for each in batch:
+            if each.tool.host and each.call.result is None:  # It raised a cancellation of its own.
+                self._report(each, cut_short(each.call, "exception", "It cancelled itself."), {})
+        return survived
+
+    async def kill(self, reason: str) -> str:
+        ending = await self._seat.kill()
+        reason = self._session.redact(reason or ending or "it went away")
+        self._session.emit(events.WorkerKilled(self._worker.id, reason, self._seat.lapsed))
+        return reason
+
+    async def _watch(self, running: dict[str, Cleared]) -> bool:
+        began = anyio.current_time()
+        try:
+            await self._seat.send(Proceed(list(running)))
+            while running:
+                first = min(running.values(), key=lambda each: each.tool.timeout)
+                with anyio.CancelScope(deadline=began + first.tool.timeout) as limit:
+                    await self._take_result(running)
+                if limit.cancelled_caught:
+                    # Reads that ran beside it stay unanswered, and so run again on a fresh worker.
+                    await self.kill(
+                        f"{first.tool.name} ran past its {first.tool.timeout:g} s limit"
+                    )
+                    self._report(first, _timed_out(first), {})
+                    return False
+        except WorkerLost as lost:
+            message = f"The worker running this call was lost: {await self.kill(str(lost))}."
+            for each in running.values():
+                self._report(each, cut_short(each.call, "crash", message, retryable=True), {})
+            return False
+        return True
+
+    async def _take_result(self, running: dict[str, Cleared]) -> None:
+        message = await self._seat.receive()
+        if not isinstance(message, Finished) or message.call_id not in running:
+            raise WorkerLost(f"it sent {type(message).__name__} out of turn")
+        try:
+            result = decode_envelope(message.result)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise WorkerLost(f"it sent a malformed result: {error}") from error
+        self._report(running.pop(message.call_id), result, message.seen)
+
+    async def _run_here(self, each: Cleared) -> None:
+        with anyio.move_on_after(each.tool.timeout):
+            finished = await self._hosted.run(each.call.id)
+            return self._report(each, decode_envelope(finished.result), finished.seen)
+        return self._report(each, _timed_out(each), {})
+
+
+def _timed_out(each: Cleared) -> Envelope:
+    message = f"It ran past its limit of {each.tool.timeout:g} s, and was stopped."
+    return cut_short(each.call, "timeout", message, retryable=True)

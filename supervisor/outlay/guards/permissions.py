@@ -1,0 +1,109 @@
+"""Whether a call runs, is asked about, or is refused."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from outlay.spec.settings import Settings
+from outlay_protocol.errors import UsageError
+from outlay_protocol.messages import Effect, ToolSpec
+
+SHELL = "shell"
+Verdict = Literal["run", "ask", "deny"]
+
+_UNASKED: dict[str, tuple[Effect, ...]] = {
+    "read": ("read",),
+    "ask": ("read",),
+    "write": ("read", "write"),
+    "full": ("read", "write", "irreversible"),
+}
+# One line of plain words and quotes: nothing that chains, redirects or expands.
+_SIMPLE_COMMAND = re.compile(r"""(?:[^;&|<>()`$\\'"\n\r]|'[^'\n]*'|"[^"`$\\\n]*")*+""")
+_SEPARATORS = re.compile(r"[;&|<>(){}`\n\r]")
+_LEAD_IN = re.compile(r"^(?:(?:\w+=\S*|!|if|then|else|do|time|env|exec|command|nohup|sudo) )+")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`TOOL` or `TOOL:PATTERN`. Both are globs; the pattern is for the first argument."""
+
+    tool: str
+    pattern: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Rule":
+        tool, colon, pattern = (part.strip() for part in text.partition(":"))
+        if not tool or (colon and not pattern):
+            raise UsageError(f"The rule {text!r} must look like TOOL or TOOL:PATTERN.")
+        return cls(tool, pattern if colon else None)
+
+    def covers(self, tool: str, subject: str) -> bool:
+        if not fnmatchcase(tool, self.tool):
+            return False
+        if self.pattern is None:
+            return True
+        # So that `pytest *` covers a bare `pytest`.
+        return fnmatchcase(subject, self.pattern) or f"{subject} *" == self.pattern
+
+
+class Permissions:
+    def __init__(self, settings: Settings) -> None:
+        self._autonomy = settings.autonomy
+        self._allow = [Rule.parse(rule) for rule in settings.allow]
+        self._deny = [Rule.parse(rule) for rule in settings.deny]
+        self._checks = [command.strip() for command in settings.checks]
+
+    def require_known(self, tools: Collection[str]) -> None:
+        """A mistyped deny rule would otherwise protect nothing, silently."""
+        for rule in (*self._allow, *self._deny):
+            if not any(fnmatchcase(tool, rule.tool) for tool in tools):
+                raise UsageError(
+                    f"A rule names the tool {rule.tool!r}, but the tools are: {', '.join(tools)}."
+                )
+
+    def offered(self, tools: Iterable[ToolSpec]) -> list[ToolSpec]:
+        return [
+            tool
+            for tool in tools
+            if (self._autonomy != "read" or tool.effect == "read")
+            and not any(r.pattern is None and r.covers(tool.name, "") for r in self._deny)
+        ]
+
+    def would_ask(self, tools: Iterable[ToolSpec]) -> list[str]:
+        """The tools whose calls may need a person."""
+        return [
+            tool.name
+            for tool in self.offered(tools)
+            if tool.effect not in _UNASKED[self._autonomy]
+            and not any(r.pattern is None and r.covers(tool.name, "") for r in self._allow)
+        ]
+
+    def judge(
+        self, tool: str, effect: Effect, subject: str, always: Sequence[tuple[str, str]] = ()
+    ) -> Verdict:
+        readings = [subject, *_commands_in(subject)] if tool == SHELL else [subject]
+        if any(rule.covers(tool, reading) for rule in self._deny for reading in readings):
+            return "deny"
+        if effect in _UNASKED[self._autonomy]:
+            return "run"
+        rules = self._allow
+        if tool == SHELL:
+            if subject.strip() in self._checks or (tool, subject) in always:
+                return "run"
+            if not _SIMPLE_COMMAND.fullmatch(subject):
+                rules = [rule for rule in rules if rule.pattern is None]
+        elif any(tool == allowed for allowed, _ in always):
+            return "run"
+        return "run" if any(rule.covers(tool, subject.strip()) for rule in rules) else "ask"
+
+
+def _commands_in(line: str) -> list[str]:
+    """Each command that the line may run, read generously, since this only ever denies."""
+    commands = []
+    for piece in _SEPARATORS.split(re.sub(r"""\\\n|['"\\]""", "", line)):
+        command = " ".join(piece.split())
+        program, space, rest = _LEAD_IN.sub("", command).partition(" ")
+        commands += [command, program + space + rest, program.rpartition("/")[2] + space + rest]
+    return commands

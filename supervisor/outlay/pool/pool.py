@@ -1,0 +1,92 @@
+"""Starts workers as they are needed, keeps them for reuse, and shares them between runs."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import anyio
+from anyio.abc import TaskGroup
+
+from outlay.concurrency import Pulse
+from outlay.pool.fair_share import FairShare, Holder
+from outlay.pool.link import Link, Transport, WorkerUnavailable
+
+
+class Workers(Protocol):
+    """Where a run gets its workers: a `Pool` on this machine, or hosts on others."""
+
+    places: FairShare
+
+    async def acquire(self, holder: Holder, workspace: str, waiting: Callable[[], None]) -> Link:
+        """`waiting` is called if no host takes the work at once. Raises `WorkerUnavailable`."""
+
+    def release(self, holder: Holder, link: Link | None) -> None: ...
+
+
+class Pool:
+    def __init__(self, transport: Transport, size: int, group: TaskGroup) -> None:
+        self.places = FairShare(size)
+        self._transport, self._group = transport, group
+        self._idle: list[Link] = []
+        self._starting: set[anyio.CancelScope] = set()
+        self._wanted = 0
+        self._failure: WorkerUnavailable | None = None
+        self._changed = Pulse()
+
+    def warm_up(self) -> None:
+        while len(self._idle) + len(self._starting) < self._wanted + self._transport.spares:
+            scope = anyio.CancelScope()
+            self._starting.add(scope)
+            self._group.start_soon(self._start, scope)
+
+    async def until_warm(self) -> None:
+        """Raises `WorkerUnavailable` if the workers that `warm_up` began couldn't start."""
+        await self._changed.until(lambda: not self._starting)
+        if self._failure:
+            raise self._failure
+
+    async def acquire(
+        self, holder: Holder, workspace: str = "", waiting: Callable[[], None] | None = None
+    ) -> Link:
+        await self.places.acquire(holder)
+        self._wanted += 1
+        earlier = self._failure
+        try:
+            self.warm_up()
+            while not self._idle:
+                await self._changed.next().wait()
+                if self._failure and self._failure is not earlier and not self._idle:
+                    raise WorkerUnavailable(str(self._failure))
+            return self._idle.pop()
+        except BaseException:
+            self.places.release(holder)
+            raise
+        finally:
+            self._wanted -= 1
+
+    def release(self, holder: Holder, link: Link | None) -> None:
+        """Give a place back, with its worker if that is fit for another assignment."""
+        if link and self._transport.reuses:
+            self._idle.append(link)
+            self._changed.send()
+        elif link:
+            self._group.start_soon(link.kill)
+        self.places.release(holder)
+
+    async def aclose(self) -> None:
+        for scope in self._starting:
+            scope.cancel()
+        await self._changed.until(lambda: not self._starting)
+        async with anyio.create_task_group() as killing:
+            while self._idle:
+                killing.start_soon(self._idle.pop().kill)
+
+    async def _start(self, scope: anyio.CancelScope) -> None:
+        try:
+            with scope:
+                # At the far end, so that workers whose tools are already warm go first.
+                self._idle.insert(0, await self._transport.start())
+        except WorkerUnavailable as failure:
+            self._failure = failure
+        finally:
+            self._starting.remove(scope)
+            self._changed.send()

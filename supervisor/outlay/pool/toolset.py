@@ -1,0 +1,62 @@
+"""Checks the tools that a supervisor is given, and works out where each one runs."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from outlay.state.worker import SUBMIT_TOOLS
+from outlay_protocol.errors import UsageError
+from outlay_protocol.messages import ToolSpec
+from outlay_workers.loading import source_of
+from outlay_workers.tools import AnyTool, Tool
+
+if TYPE_CHECKING:
+    from outlay.model.gateway import Gateway
+
+_RESERVED = ("delegate", *SUBMIT_TOOLS.values())
+_PROVIDER_VARIABLES = {
+    "anthropic": ("ANTHROPIC_", "AWS_BEARER_TOKEN_BEDROCK"),
+    "aws.bedrock": ("ANTHROPIC_", "AWS_"),
+    "gcp.vertex_ai": ("ANTHROPIC_", "GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_AUTH_"),
+}
+
+
+def by_name(tools: Iterable[AnyTool]) -> dict[str, AnyTool]:
+    named: dict[str, AnyTool] = {}
+    for tool in tools:
+        if isinstance(tool, Mapping):
+            raise UsageError("Server tools are refused, because their cost can't be bounded.")
+        if not isinstance(tool, Tool):
+            raise UsageError(
+                f"{getattr(tool, '__name__', tool)!r} is not a tool: mark it with @tool."
+            )
+        if tool.name in _RESERVED or named.setdefault(tool.name, tool) is not tool:
+            raise UsageError(f"The tool name {tool.name!r} is taken: pass @tool(name=...).")
+    return named
+
+
+def spec_of(tool: AnyTool, *, must_import: bool) -> ToolSpec:
+    source = source_of(tool)
+    if must_import and not source and not tool.spec.host:
+        raise UsageError(
+            f"A worker process can't import the tool `{tool.name}`. Define it at the top level of a"
+            ' module (in a script, put the rest under `if __name__ == "__main__":`), or mark it'
+            " @tool(host=True) to run it in this process."
+        )
+    return msgspec.structs.replace(tool.spec, source=source)
+
+
+def worker_environment(gateway: "Gateway | None" = None) -> dict[str, str]:
+    """This process's environment, less the model provider's credentials under any name."""
+    prefixes = _PROVIDER_VARIABLES[gateway.provider if gateway else "anthropic"]
+    keys = [os.environ.get(name, "") for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")]
+    return {
+        name: value
+        for name, value in os.environ.items()
+        # The file tools need to know the config folder, to keep out of it.
+        if (name == "ANTHROPIC_CONFIG_DIR" or not name.startswith(prefixes))
+        and not any(len(key) >= 12 and key in value for key in keys)
+        and not (gateway and gateway.redact(value) != value)
+    }

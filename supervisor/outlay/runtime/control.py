@@ -1,0 +1,40 @@
+"""Acts on a run by its id, from any process, whether or not one is running it."""
+
+import anyio
+
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.run import recovery
+from outlay.errors import Conflict
+from outlay.spec.commands import Cancel, Steer, check_command
+from outlay.store.journal import Journal
+
+_UNFINISHED = ("running", "waiting", "parked", "interrupted")
+
+
+async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> None:
+    """A running run ends within a moment. One that is parked or interrupted ends now."""
+    record = await journal.record(run_id)
+    if record.status not in _UNFINISHED:
+        raise Conflict(f"Run {run_id} has ended already ({record.status}).")
+    if worker is not None:
+        workers = (await journal.state(run_id)).unfinished
+        return await journal.mail.send(run_id, check_command(Cancel(worker), workers))
+    with journal.owners.register() as owner, anyio.CancelScope(shield=True):
+        try:
+            await journal.claim(run_id, owner, to_run=False)
+        except Conflict:
+            return await journal.mail.send(run_id, Cancel())
+        state = await journal.state(run_id)
+        if not state.ended or state.ended.parked or state.ended.result.status == "waiting":
+            await recovery.abandon(Recorder(state, journal.log_of(state)))
+        return await journal.release(run_id, owner)
+
+
+async def steer(
+    journal: Journal, run_id: str, text: str, *, worker: str | None = None, interrupt: bool = False
+) -> None:
+    """A run that isn't running gets the instruction when it is resumed."""
+    if (await journal.record(run_id)).status == "completed":
+        raise Conflict(f"Run {run_id} is complete.")
+    workers = () if worker is None else (await journal.state(run_id)).unfinished
+    await journal.mail.send(run_id, check_command(Steer(text, worker, interrupt), workers))

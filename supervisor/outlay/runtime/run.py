@@ -1,0 +1,89 @@
+"""A handle on a run that this process is running."""
+
+from collections.abc import AsyncIterator
+
+import anyio
+
+from outlay.engine.worker.session import Session
+from outlay.errors import Conflict
+from outlay.events import AnyEvent
+from outlay.spec.commands import Cancel, Steer, check_command
+from outlay.state.run import RunState
+from outlay_protocol.result import Result
+
+
+class Run:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._result: Result | None = None
+        self._ended = anyio.Event()
+
+    @property
+    def id(self) -> str:
+        return self.state.id
+
+    @property
+    def trace_id(self) -> str:
+        return self.state.started.trace_id
+
+    @property
+    def state(self) -> RunState:
+        """The fold over its events so far. For display: its shape is not a stable interface."""
+        return self._session.state
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds of running time."""
+        return self._session.clock.now()
+
+    @property
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    async def result(self) -> Result:
+        """Wait for the run to end. Cancelling the wait leaves the run going."""
+        await self._ended.wait()
+        assert self._result
+        return self._result
+
+    async def events(self, after: int = 0) -> AsyncIterator[AnyEvent]:
+        """Every event whose `seq` is above `after`, until the run ends.
+
+        They are read from the journal, so a slow reader misses none and holds nothing up.
+        """
+        recorder, journal = self._session.recorder, self._session.services.journal
+        while True:
+            more, ended = recorder.committed.next(), self.done
+            if after < recorder.log.stored and (page := await journal.page(self.id, after)):
+                for event in page:
+                    if event.seq > recorder.log.stored:  # It belongs to a later resume.
+                        break
+                    yield event
+                    after = event.seq
+            elif ended:
+                return
+            else:
+                await more.wait()
+
+    def cancel(self, worker: str | None = None) -> None:
+        """Stop the run, or one worker, whose budget then goes to the others."""
+        if not self.state.ended:
+            self._session.obey(check_command(Cancel(worker), self.state.unfinished))
+
+    def steer(self, text: str, *, worker: str | None = None, interrupt: bool = False) -> None:
+        """Tell every worker, or one, at its next turn. `interrupt` first stops its tool calls."""
+        if self.state.ended:
+            raise Conflict(f"Run {self.id} has ended.")
+        self._session.obey(check_command(Steer(text, worker, interrupt), self.state.unfinished))
+
+    def pause(self) -> None:
+        """Start no more model or tool calls, and stop the clock, until `unpause`."""
+        self._session.set_paused(True)
+
+    def unpause(self) -> None:
+        self._session.set_paused(False)
+
+    def _end(self, result: Result) -> None:
+        self._result = result
+        self._ended.set()
+        self._session.recorder.committed.send()

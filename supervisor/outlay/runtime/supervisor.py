@@ -1,0 +1,245 @@
+"""The public face of Outlay: one long-lived object that starts, resumes and shares out runs."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+
+import anyio
+import anyio.to_thread
+from anyio.abc import TaskStatus
+
+from outlay.cluster import require_nats
+from outlay.cluster.address import Nats
+from outlay.concurrency import task_group
+from outlay.engine.run import preflight
+from outlay.pool import toolset
+from outlay.runtime import control
+from outlay.runtime.blueprint import Blueprint
+from outlay.runtime.dispatcher import Dispatcher
+from outlay.runtime.run import Run
+from outlay.spec.approvals import ApprovalRequest, Approver, Decision, PlanReviewer
+from outlay.spec.settings import DEFAULT_TENANT, Options, Settings
+from outlay.store.journal import Journal
+from outlay.store.tenants import Tenants
+from outlay_protocol.budget import LARGEST_COUNT, Budget, Limits, require_positive
+from outlay_protocol.errors import UsageError
+from outlay_protocol.messages import ToolSpec
+from outlay_protocol.result import Result
+from outlay_workers.tools import AnyTool
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+    from outlay.cluster.shared_tenants import SharedTenants
+
+_MOST_WORKERS = {"process": 32, "task": 2_000}
+_MOST_ON_HOSTS = 256
+
+
+class Supervisor(anyio.AsyncContextManagerMixin):
+    """Use it with `async with`, for as long as the application lives. `options` are the defaults
+    of its runs. See docs/embedding.md for each argument.
+    """
+
+    def __init__(
+        self,
+        *,
+        tools: Iterable[AnyTool] = (),
+        mcp: Mapping[str, Any] | str | Path | None = None,
+        client: Any = None,
+        isolation: Literal["process", "task"] = "process",
+        nats: str | Nats | None = None,
+        journal: Journal | str | Path | None = None,
+        approver: Approver | None = None,
+        plan_reviewer: PlanReviewer | None = None,
+        name: str | None = None,
+        max_workers: int | None = None,
+        max_runs: int | None = None,
+        max_queued: int = 1_000,
+        drain: float = 30.0,
+        tracer_provider: "TracerProvider | None" = None,
+        meter_provider: "MeterProvider | None" = None,
+        **options: Unpack[Options],
+    ) -> None:
+        if isolation not in _MOST_WORKERS:
+            raise UsageError(f"isolation must be 'process' or 'task', not {isolation!r}.")
+        if cluster := Nats(nats) if isinstance(nats, str) else nats:
+            require_nats()
+            if isolation == "task":
+                raise UsageError("With nats=, tools run on hosts: leave isolation out.")
+        if max_workers is None:
+            max_workers = _MOST_ON_HOSTS if cluster else _MOST_WORKERS[isolation]
+        max_runs = max_workers if max_runs is None else max_runs
+        require_positive("max_workers", max_workers, (int,), LARGEST_COUNT)
+        require_positive("max_runs", max_runs, (int,), LARGEST_COUNT)
+        named, must_import = toolset.by_name(tools), isolation == "process" and not cluster
+        mcp_file = str(Path(mcp).resolve()) if isinstance(mcp, str | Path) else None
+        settings = Settings(mcp_file=mcp_file, nats=cluster.to_save() if cluster else None)
+        self._blueprint = Blueprint(
+            tools=named,
+            specs=[toolset.spec_of(tool, must_import=must_import) for tool in named.values()],
+            mcp=mcp,
+            client=client,
+            isolation=isolation,
+            nats=cluster,
+            journal=journal,
+            approver=approver,
+            plan_reviewer=plan_reviewer,
+            name=name,
+            max_workers=max_workers,
+            max_runs=max_runs,
+            max_queued=max_queued,
+            tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
+            settings=settings.updated(options),
+            options=options,
+        )
+        self._drain = drain
+        self._dispatcher: Dispatcher | None = None
+
+    async def run(
+        self,
+        task: str,
+        budget: Budget | None = None,
+        *,
+        tenant: str = DEFAULT_TENANT,
+        **options: Unpack[Options],
+    ) -> Result:
+        """Run a task to its end. Cancelling the caller cancels the run."""
+        return await _see_through(await self.start(task, budget, tenant=tenant, **options))
+
+    def run_sync(
+        self,
+        task: str,
+        budget: Budget | None = None,
+        *,
+        tenant: str = DEFAULT_TENANT,
+        **options: Unpack[Options],
+    ) -> Result:
+        """For scripts: open the supervisor, run one task, and close it."""
+
+        async def once() -> Result:
+            async with self:
+                return await self.run(task, budget, tenant=tenant, **options)
+
+        return anyio.run(once)
+
+    async def start(
+        self,
+        task: str,
+        budget: Budget | None = None,
+        *,
+        tenant: str = DEFAULT_TENANT,
+        idempotency_key: str | None = None,
+        **options: Unpack[Options],
+    ) -> Run:
+        """Return once the run is on record. Raises `Busy` if there is no room for it, and
+        `Conflict` if the tenant has used the key before.
+        """
+        return await self._open.start(task, budget or Budget(), tenant, idempotency_key, options)
+
+    async def resume(
+        self,
+        run_id: str,
+        budget: Budget | Mapping[str, float] | None = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """Carry a run on to its end, with its saved settings. `budget` gives new totals."""
+        return await _see_through(await self.reopen(run_id, budget, **options))
+
+    async def reopen(
+        self,
+        run_id: str,
+        budget: Budget | Mapping[str, float] | None = None,
+        **options: Unpack[Options],
+    ) -> Run:
+        """As `resume`, but return the run's handle at once, as `start` does."""
+        return await self._open.reopen(run_id, budget, options)
+
+    def running(self, run_id: str) -> Run | None:
+        """The run's handle, if this supervisor is running it or has it queued."""
+        return self._open.runs.get(run_id)
+
+    async def cancel(self, run_id: str, worker: str | None = None) -> None:
+        await control.cancel(self.journal, run_id, worker)
+
+    async def steer(
+        self, run_id: str, text: str, *, worker: str | None = None, interrupt: bool = False
+    ) -> None:
+        await control.steer(self.journal, run_id, text, worker=worker, interrupt=interrupt)
+
+    async def approvals(self, *, tenant: str | None = None) -> list[ApprovalRequest]:
+        return await self.journal.mail.approvals(tenant=tenant)
+
+    async def decide(self, approval: str, decision: Decision, *, tenant: str | None = None) -> str:
+        """Answer a request, and return its run's id. Only the first answer counts."""
+        return await self.journal.mail.decide(approval, decision, tenant=tenant)
+
+    def check(self, budget: Budget) -> None:
+        """Raise `UsageError` if no run could start with these settings, within `budget`."""
+        self._open.check("", budget, {})
+
+    def limits(self, budget: Budget) -> Limits:
+        """The budget with its unstated parts filled in, from the price of the models."""
+        return preflight.limits(budget, self.settings, self._open.services)
+
+    @property
+    def settings(self) -> Settings:
+        """Those of a run that is given no options of its own."""
+        return self._blueprint.settings
+
+    @property
+    def journal(self) -> Journal:
+        return self._open.services.journal
+
+    @property
+    def tenants(self) -> Tenants:
+        return self.journal.tenants
+
+    @property
+    def shared_tenants(self) -> "SharedTenants | None":
+        """The caps that are kept in NATS, if it is used."""
+        return self._open.services.shared_tenants
+
+    @property
+    def tools(self) -> list[ToolSpec]:
+        return self._open.tools
+
+    @property
+    def _open(self) -> Dispatcher:
+        if not self._dispatcher:
+            raise UsageError("The supervisor isn't open: use it in `async with`, or call run_sync.")
+        return self._dispatcher
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        closing = anyio.Event()
+        async with task_group() as group:
+            self._dispatcher = dispatcher = await group.start(self._live, closing)
+            try:
+                yield self
+                await dispatcher.drain(self._drain)
+            finally:
+                closing.set()
+
+    async def _live(self, closing: anyio.Event, task_status: TaskStatus[Dispatcher]) -> None:
+        # Shielded, so that however the application ends, runs are parked and workers killed.
+        with anyio.CancelScope(shield=True):
+            async with AsyncExitStack() as stack:
+                dispatcher = await self._blueprint.assemble(stack)
+                stack.callback(setattr, self, "_dispatcher", None)
+                async with dispatcher:
+                    task_status.started(dispatcher)
+                    await closing.wait()
+
+
+async def _see_through(run: Run) -> Result:
+    try:
+        return await run.result()
+    except anyio.get_cancelled_exc_class():
+        run.cancel()
+        with anyio.CancelScope(shield=True):
+            await run.result()
+        raise

@@ -1,0 +1,1 @@
+"""The workspace's history: what a run changed, shown as a patch or put back."""

@@ -1,0 +1,1 @@
+"""What a person asks for: settings, agents, plans, decisions and commands."""

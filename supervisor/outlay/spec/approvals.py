@@ -1,0 +1,49 @@
+"""What a person is asked, and how they answer."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from outlay.spec.plan import Plan
+from outlay_protocol.budget import Amount
+from outlay_protocol.errors import UsageError
+from outlay_protocol.messages import Effect
+
+
+class ApprovalRequest(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    run_id: str
+    worker: str
+    tool: str
+    effect: Effect
+    arguments: dict[str, Any]
+    """Exactly what the model sent. Show `description` instead on a terminal."""
+    description: str
+    """The arguments, or the diff of an edit, with control characters spelled out."""
+    expires: float
+    """Unix time."""
+
+
+class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    approved: bool
+    reason: str = ""
+    """Goes back to the model."""
+    arguments: dict[str, Any] | None = None
+    """Run the call with these in place of the model's."""
+    always: bool = False
+    """Allow this tool for the rest of the run; for the shell, this very command."""
+
+    def __post_init__(self) -> None:
+        if self.always and self.arguments is not None:
+            raise UsageError("A call can be edited, or allowed for the rest of the run: not both.")
+        try:  # It has to be stored, and read back.
+            stored = msgspec.json.encode((self.approved, self.reason, self.arguments, self.always))
+            msgspec.json.decode(stored, type=tuple[bool, str, dict[str, Any] | None, bool])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(f"That is not a valid decision: {error}.") from error
+
+
+Approver = Callable[[ApprovalRequest], Awaitable[Decision | bool]]
+PlanReviewer = Callable[[Plan, dict[str, Amount]], Awaitable[Plan | str]]
+"""Gets a plan and each subtask's share. Returns the plan to run, or a comment for the planner."""
