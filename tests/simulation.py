@@ -4,6 +4,7 @@ python tests/simulation.py 0 10000    check a range of seeds
 python tests/simulation.py 17         print the events of one
 """
 
+import contextlib
 import logging
 import random
 import sqlite3
@@ -17,7 +18,7 @@ import anyio
 import trio
 import trio.testing
 
-from outlay import Budget, Decision, Journal, Supervisor, tool
+from outlay import Budget, Conflict, Decision, Journal, Supervisor, tool
 from outlay.pool.tasks import TaskLink
 from outlay.testing import Reply, ScriptedModel, call
 from outlay.testing.script import Fault
@@ -139,12 +140,13 @@ class World:
         async def cause(trouble):
             if trouble == "death":
                 for link in self.links:
-                    link._scope.cancel()
+                    link.scope.cancel()
             elif trouble in ("cancel", "crash"):
                 run.cancel()
             elif run.state.unfinished and not run.state.ended:
                 if trouble == "interrupt":
-                    run.steer("Hurry.", interrupt=True)
+                    with contextlib.suppress(Conflict):  # Its answer is settled.
+                        run.steer("Hurry.", interrupt=True)
                 else:
                     run.cancel(self.dice.choice(run.state.unfinished))
 
@@ -155,7 +157,7 @@ class World:
                 self.down |= trouble == "crash"
                 group.start_soon(cause, trouble)
 
-        run._session.recorder._listeners.append(listen)
+        run._recorder._listeners.append(listen)
 
     async def session(self, journal, run_id, calm):
         self.down = False
@@ -183,7 +185,7 @@ class World:
                 assert tenant.spent_usd <= (self.tenant_cap or 1e9)
                 assert result.spent.seconds <= run.state.limits.seconds + 1
                 self.assert_no_room_was_left(run.state, result, tenant)
-                places = supervisor._open.services.pool.places
+                places = supervisor._open.intake.services.processes.places
                 assert places._free == places.size
         return result
 
@@ -209,14 +211,14 @@ class World:
     async def live(self):
         async with Journal(":memory:") as journal:
             await journal.tenants.set("default", usd=self.tenant_cap)
-            commit, run_id = journal.database._commit, None
+            commit, run_id = journal._database._commit, None
 
             def commit_unless_down(batch):
                 if self.down:
                     raise sqlite3.OperationalError("crashed")
                 commit(batch)
 
-            journal.database._commit = commit_unless_down
+            journal._database._commit = commit_unless_down
             for sessions in range(MOST_SESSIONS, 0, -1):
                 with anyio.fail_after(10**6):
                     result = await self.session(journal, run_id, calm=sessions == 1)

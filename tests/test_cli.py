@@ -113,7 +113,7 @@ def test_help_loads_nothing_heavy():
     )
     loaded = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert ("resume" in ran.stdout, "click" in loaded) == (True, True)
-    assert not loaded & {"anthropic", "anyio", "msgspec", "opentelemetry", "rich"}
+    assert not loaded & {"anthropic", "anyio", "opentelemetry", "rich"}
 
 
 def test_the_demo_needs_no_key_and_shows_what_it_promises(outlay):

@@ -1,9 +1,11 @@
 """A tenant's cap, shared through the key-value store."""
 
 import calendar
+import functools
 import os
 import subprocess
 import time
+import uuid
 from contextlib import asynccontextmanager
 
 import anyio
@@ -25,7 +27,7 @@ from cluster_rig import (
 from outlay import Budget, Busy, Journal, Nats, Supervisor, UsageError, events
 from outlay.cluster.account import Account
 from outlay.cluster.joining import join
-from outlay.store.tenants import Grant
+from outlay.money.caps import Grant
 from outlay.testing import Reply, ScriptedModel, call
 
 CENT = 10**7
@@ -45,11 +47,12 @@ async def store(server, **options):
 
 
 async def reserve(tenants, name, amount):
-    async def locally(least, most):
-        return Grant(most)
-
-    tab = tenants.tab(name, lambda: None)
-    return tab, await tab.reserve(amount, amount, locally)
+    """A way to settle the hold, and the grant."""
+    hold = uuid.uuid4().hex
+    grant = await tenants.reserve(name, hold, amount, amount, lambda: None)
+    if grant.nano_usd is None:
+        tenants.settle(name, hold, 0)
+    return functools.partial(tenants.settle, name, hold), grant
 
 
 async def test_racing_supervisors_are_granted_the_cap_and_no_more(server):
@@ -57,11 +60,11 @@ async def test_racing_supervisors_are_granted_the_cap_and_no_more(server):
 
     async def grab(tenants):
         while True:
-            tab, grant = await reserve(tenants, "a.b.", CENT)
+            settle, grant = await reserve(tenants, "a.b.", CENT)
             if grant.nano_usd is None:
                 return
             granted.append(grant.nano_usd)
-            tab.settle(CENT)
+            settle(CENT)
 
     async with store(server) as first, store(server) as second, store(server) as third:
         await first.set("a.b.", usd=2)
@@ -85,10 +88,10 @@ async def test_a_lost_acknowledgement_holds_and_charges_once(server, monkeypatch
     async with store(server) as tenants, store(server) as onlooker:
         await tenants.set("acme", usd=0.05)
         monkeypatch.setattr(KeyValue, "update", losing_every_other_answer)
-        tab, grant = await reserve(tenants, "acme", 5 * CENT)
+        settle, grant = await reserve(tenants, "acme", 5 * CENT)
         assert (grant.nano_usd, len(writes)) == (5 * CENT, 2)
         assert (await onlooker.get("acme")).held_usd == 0.05
-        tab.settle(2 * CENT)
+        settle(2 * CENT)
         await until(lambda: len(writes) == 4)
         tenant = await onlooker.get("acme")
     assert (tenant.spent_usd, tenant.held_usd) == (0.02, 0)
@@ -164,9 +167,9 @@ async def test_a_dead_supervisors_call_is_charged_once_at_its_worst(server, tmp_
 async def test_a_cost_reaches_the_store_when_it_is_back(server):
     async with store(server) as tenants:
         await tenants.set("acme", usd=1)
-        tab, _ = await reserve(tenants, "acme", 5 * CENT)
+        settle, _ = await reserve(tenants, "acme", 5 * CENT)
         server.stop()
-        tab.settle(2 * CENT)
+        settle(2 * CENT)
         with pytest.raises(Busy, match="out of reach"):
             await tenants.admit("acme")
         server.start()

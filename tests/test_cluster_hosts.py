@@ -172,7 +172,9 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 def test_one_machine_never_loads_the_nats_client():
-    program = "import outlay.cli.driver, outlay.supervisor, sys; sys.exit('nats' in sys.modules)"
+    program = (
+        "import outlay.cli.driver, outlay.runtime.supervisor, sys; sys.exit('nats' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

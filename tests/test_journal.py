@@ -57,7 +57,7 @@ async def test_a_full_disk_stops_spending_and_the_run_resumes_once_there_is_room
 
         async def allow_pages(count):
             statement = f"PRAGMA max_page_count = {count}"
-            await supervisor.journal.database.read(lambda c: c.execute(statement).fetchall())
+            await supervisor.journal._database.read(lambda c: c.execute(statement).fetchall())
 
         await allow_pages(50)
         first = await supervisor.run("Do it.", Budget(usd=9))

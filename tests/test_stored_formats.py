@@ -82,14 +82,17 @@ async def write(path):
         await supervisor.decide(f"{whole.id}-1", Decision(True, arguments={"text": "mine"}))
         await supervisor.resume(whole.id)
         await supervisor.run("Ask first.")
-        idle = [Subtask(name, "Rest.", after=["count"]) for name in "xy"]
+        idle = [Subtask(name, "Rest.", after=["count"]) for name in "xyz"]
         plan = Plan([Subtask("count", "Count."), *idle])
-        await supervisor.run("Tally.", Budget(tool_calls=5), plan=plan)
+        tally = await supervisor.start("Tally.", Budget(tool_calls=5), plan=plan)
+        await until(lambda: tally.state.plans)
+        tally.cancel("z")
+        await tally.result()
         await supervisor.start("Stall.")
         await until(lambda: "Stall" in scripted.requests[-1].opening)
         # A copy taken now is what a crash would leave.
         copy = f"VACUUM INTO '{path}'"
-        await supervisor.journal.database.read(lambda connection: connection.execute(copy).close())
+        await supervisor.journal._database.read(lambda connection: connection.execute(copy).close())
     for scratch in path.parent.glob("*.live*"):
         shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
 

@@ -12,6 +12,7 @@ from cluster_tools import TOOLS
 from outlay import FILE_TOOLS, Budget, Journal, Nats, Supervisor
 from outlay.cluster.joining import join
 from outlay.concurrency import task_group
+from outlay.model.redaction import Redactor
 from outlay.pool import toolset
 from outlay.pool.fair_share import Holder
 from outlay.pool.pool import Pool
@@ -45,11 +46,11 @@ async def transport(request, tmp_path_factory):
             return
         group = await stack.enter_async_context(task_group())
         stack.callback(group.cancel_scope.cancel)
-        local = Tasks(toolset.by_name(ALL), group)
+        pool = Tasks(toolset.by_name(ALL), PLACES, group)
         if kind == "process":
-            local = Processes([s.source for s in specs], toolset.worker_environment(), group)
-        pool = Pool(local, PLACES, group)
-        stack.push_async_callback(pool.aclose)
+            environment = toolset.worker_environment(Redactor())
+            pool = Pool(Processes([s.source for s in specs], environment, group), PLACES, group)
+            stack.push_async_callback(pool.aclose)
         yield Transport(kind, pool, {"isolation": kind})
 
 

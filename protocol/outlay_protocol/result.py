@@ -22,6 +22,7 @@ StopReason = Literal[
     "approval",
     "cancelled",
 ]
+LIMITS: tuple[StopReason, ...] = ("usd", "tokens", "steps", "tool_calls", "deadline", "tenant")
 
 
 class Quantity(msgspec.Struct, frozen=True):

@@ -10,15 +10,16 @@ import msgspec
 
 from outlay.money.prices import Usage
 from outlay.spec import format_1
+from outlay.spec.agents import Role
 from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.settings import Settings
 from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.messages import Effect, FileChange, ToolSpec
 from outlay_protocol.result import Result, Status, StopReason
 
-Role = Literal["planner", "worker", "closer", "verifier", "repair"]
 Purpose = Literal["work", "wrap_up", "summary", "renewal", "probe"]
 """The last two are one token long: they keep the cache alive, and see if an outage is over."""
+Flaw = Literal["length", "repetition"]
 
 
 def _snake_case(name: str) -> str:
@@ -130,6 +131,7 @@ class Alert(Event):
 
 class WorkerEvent(Event):
     worker: str
+    """Also the name of its account in the ledger."""
 
 
 class Allocated(WorkerEvent):
@@ -158,6 +160,12 @@ class Noted(WorkerEvent):
 
     text: str
     kind: Literal["nudge", "stuck", "rejected"]
+    warned_of: Flaw | None = None
+    """Another reply with this flaw will stop it."""
+
+
+class CancelAsked(WorkerEvent):
+    """A person has asked for this worker to be stopped."""
 
 
 class Waiting(WorkerEvent):
@@ -174,6 +182,8 @@ class ModelCalled(WorkerEvent):
     model: str
     max_tokens: int
     held: Amount
+    reserved: str | None = None
+    """The name under which the tenant's cap had set the money aside."""
 
 
 class ModelReplied(WorkerEvent):
@@ -198,6 +208,8 @@ class ModelReplied(WorkerEvent):
     notes_read: int = 0
     budget_told: int | None = None
     """If the request said what budget is left, how many of the thresholds had been passed."""
+    last_call: bool = False
+    """The request told the worker that it was out of time or money, and must submit."""
 
     @property
     def why_unconfirmed(self) -> str:
@@ -218,6 +230,10 @@ class ToolStarted(WorkerEvent):
     counted: bool
     """It uses up one of the budget's tool calls."""
     change: FileChange | None = None
+    fingerprint: str = ""
+    """Equal for calls that mean the same."""
+    polls: bool = False
+    """Its tool may be called again and again, to wait for something."""
 
 
 class ToolEnded(WorkerEvent):
@@ -227,6 +243,10 @@ class ToolEnded(WorkerEvent):
     tool: str
     result: str
     seen: dict[str, str] = {}
+    watched: bool = False
+    """It counts as a sign of progress, or of being stuck."""
+    retry_after: float | None = None
+    """If it failed in a way that may pass, the seconds to wait before it runs again."""
 
 
 class ApprovalRequested(WorkerEvent):
@@ -244,6 +264,8 @@ class WorkerKilled(WorkerEvent):
     reason: str
     host_lost: bool = False
     """Then it doesn't count as one of the worker's restarts."""
+    preparing: str | None = None
+    """The call that it was validating, if none was running."""
 
 
 class WorkerEnded(WorkerEvent):
@@ -270,6 +292,7 @@ AnyEvent = (
     | Reclaimed
     | Briefed
     | Noted
+    | CancelAsked
     | Waiting
     | ModelCalled
     | ModelReplied

@@ -13,7 +13,6 @@ from outlay.cli.attendant import Attendant
 from outlay.cli.launch import Flags
 from outlay.cli.nats import nats_in
 from outlay.cli.output import console, plain, print_json, print_text, quiet_logs
-from outlay.engine.books.stops import LIMITS
 from outlay.runtime.run import Run
 from outlay.runtime.supervisor import Supervisor
 from outlay.spec.commands import check_text
@@ -21,7 +20,7 @@ from outlay.spec.settings import DEFAULT_TENANT
 from outlay.state.run import RunState
 from outlay.store.journal import MEMORY, Journal
 from outlay_protocol.budget import Budget
-from outlay_protocol.result import Result
+from outlay_protocol.result import LIMITS, Result
 
 EXIT_CODES = {"completed": 0, "failed": 1, "partial": 3, "waiting": 4, "cancelled": 130}
 

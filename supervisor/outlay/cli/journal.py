@@ -4,8 +4,10 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+Command = Callable[..., Awaitable[int | None]]
 
-def with_journal(command: Callable[..., Awaitable[int | None]]) -> Callable[..., int | None]:
+
+def with_journal(command: Command, *, brief: bool = False) -> Callable[..., int | None]:
     @functools.wraps(command)
     def opened(**flags: Any) -> int | None:
         import anyio
@@ -13,9 +15,14 @@ def with_journal(command: Callable[..., Awaitable[int | None]]) -> Callable[...,
         from outlay.store.journal import Journal
 
         async def call() -> int | None:
-            async with Journal() as journal:
+            async with Journal(brief=brief) as journal:
                 return await command(journal, **flags)
 
         return anyio.run(call)
 
     return opened
+
+
+def with_records(command: Command) -> Callable[..., int | None]:
+    """For a command that adds nothing to the journal, and so works on a full disk."""
+    return with_journal(command, brief=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from outlay.money.prices import Price
-from outlay.spec.settings import Options
+from outlay.spec.settings import OPTIONS, Options
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
@@ -24,9 +24,7 @@ def limits_in(flags: Flags) -> dict[str, Any]:
 def options_in(flags: Flags) -> Options:
     """Only those that were given."""
     flags = flags | {"checks": flags.get("check"), "plan": _plan(flags)}
-    options = {
-        name: flags[name] for name in Options.__annotations__ if flags.get(name) not in (None, ())
-    }
+    options = {name: flags[name] for name in OPTIONS if flags.get(name) not in (None, ())}
     if prices := {model: Price(*rates) for model, rates in flags.get("price", ())}:
         options["prices"] = prices
     return cast(Options, options)

@@ -2,9 +2,13 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import click
+import msgspec
+
+from outlay.spec.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,17 +71,46 @@ defaults = together(
     click.option("--config", metavar="FILE", help="Defaults for these flags, as TOML."),
 )
 
+
+def settings(group: str) -> Callable[[F], F]:
+    """The flags that the fields of `Settings` declare."""
+    flags = []
+    for field in msgspec.structs.fields(Settings):
+        if get_origin(field.type) is Annotated:
+            kind, *_, meta = get_args(field.type)
+            if meta.extra["group"] == group:
+                flags.append(_flag(field.name, kind, field.default, meta))
+    return together(*flags)
+
+
+def _flag(option: str, kind: Any, default: Any, meta: Any) -> Callable[[Any], Any]:
+    name, shown = (meta.extra["name"] or option).replace("_", "-"), default
+    while get_origin(kind) in (Annotated, Union, UnionType):
+        kind = get_args(kind)[0]
+    how: dict[str, Any] = {"metavar": meta.extra["metavar"]}
+    if kind is bool and default:
+        name, shown = f"{name}/--no-{name}", "on"
+    elif kind is bool:
+        how["is_flag"] = True
+    elif kind is float:
+        how["type"], shown = Duration(), _as_time(default)
+    elif get_origin(kind) is list:
+        how["multiple"], shown = True, None
+    else:
+        how["type"] = click.Choice(get_args(kind)) if get_origin(kind) is Literal else kind
+    says = meta.description + (f"  [default: {shown}]" if shown else "")
+    # With no default, so that a flag that was left out can be told from one that was given.
+    return click.option(f"--{name}", default=None, help=says, **how)
+
+
+def _as_time(seconds: float) -> str:
+    unit = next((unit for unit in "hm" if not seconds % _UNITS[unit]), "s")
+    return f"{seconds / _UNITS[unit]:g}{unit}"
+
+
 models = together(
-    click.option("--model", metavar="ID", help="The model.  [default: claude-sonnet-5-6]"),
-    click.option("--worker-model", metavar="ID", help="Another model, for the workers alone."),
-    click.option(
-        "--effort",
-        type=click.Choice(["low", "medium", "high", "xhigh", "max"]),
-        help="How hard the model thinks.",
-    ),
+    settings("models"),
     click.option("--price", type=PriceOf(), multiple=True, help="Dollars per million tokens."),
-    click.option("--context-window", type=int, help="In tokens, for a model that isn't listed."),
-    click.option("--stream-timeout", type=Duration(), help="Longest silence.  [default: 5m]"),
 )
 
 tools = click.option(
@@ -87,18 +120,5 @@ tools = click.option(
 work = together(
     tools,
     click.option("--mcp", metavar="FILE", help="Offer the tools of these MCP servers."),
-    click.option("--workers", type=int, help="How many work at once.  [default: 4]"),
-    click.option(
-        "--autonomy",
-        type=click.Choice(["read", "ask", "write", "full"]),
-        help="What runs unasked.  [default: write]",
-    ),
-    click.option("--allow", metavar="RULE", multiple=True, help="Run unasked: 'shell:pytest *'."),
-    click.option("--deny", metavar="RULE", multiple=True, help="Never run. It beats --allow."),
-    click.option("--approval-timeout", type=Duration(), help="Then deny.  [default: 24h]"),
-    click.option("--check", metavar="COMMAND", multiple=True, help="It must pass at the end."),
-    click.option("--verify/--no-verify", default=None, help="Have a model verify.  [default: on]"),
-    click.option("--delegate/--no-delegate", default=None, help="Allow children.  [default: on]"),
+    settings("work"),
 )
-
-workspace = click.option("--dir", metavar="FOLDER", help="The workspace.  [default: .]")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from outlay.cli import options
-from outlay.cli.journal import with_journal
+from outlay.cli.journal import with_records
 from outlay_protocol.text import one_line, printable
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ run_argument = click.argument("run_id", metavar="RUN")
 @click.option("--tenant", metavar="NAME", help="Only this tenant's.")
 @click.option("--limit", type=click.IntRange(1, 10**9), default=100, show_default=True)
 @options.as_json
-@with_journal
+@with_records
 async def runs(journal: "Journal", tenant: str | None, limit: int, as_json: bool) -> None:
     """List runs, newest first."""
     from outlay.cli import output
@@ -47,7 +47,7 @@ async def runs(journal: "Journal", tenant: str | None, limit: int, as_json: bool
 @run_argument
 @click.option("--full", is_flag=True, help="Don't shorten what was said.")
 @options.as_json
-@with_journal
+@with_records
 async def show(journal: "Journal", run_id: str, full: bool, as_json: bool) -> None:
     """Show RUN's plan and transcript, and where each cent went."""
     from outlay.cli import output, transcript
@@ -62,7 +62,7 @@ async def show(journal: "Journal", run_id: str, full: bool, as_json: bool) -> No
 
 @click.command()
 @run_argument
-@with_journal
+@with_records
 async def diff(journal: "Journal", run_id: str) -> None:
     """Print a patch of what RUN's file tools changed."""
     from outlay.cli import output
@@ -77,16 +77,13 @@ async def diff(journal: "Journal", run_id: str) -> None:
 
 @click.command()
 @run_argument
-@with_journal
+@with_records
 async def undo(journal: "Journal", run_id: str) -> int:
     """Restore the files that RUN's file tools changed, except any edited since."""
-    from outlay.runtime.undo import undo
+    from outlay.snapshots.undo import undo
 
-    # Owning the run keeps anyone from resuming it meanwhile.
-    with journal.owners.register() as owner:
-        await journal.claim(run_id, owner, to_run=False)
+    async with journal.kept_still(run_id):
         undone = undo(await journal.state(run_id))
-        await journal.release(run_id, owner)
     for path in undone.restored:
         click.echo(printable(f"Restored {path}"))
     for path, reason in undone.refused.items():
@@ -98,7 +95,7 @@ async def undo(journal: "Journal", run_id: str) -> int:
 
 @click.command()
 @click.option("--older-than", type=options.Duration(), required=True, help="Such as 30d.")
-@with_journal
+@with_records
 async def prune(journal: "Journal", older_than: float) -> None:
     """Forget old runs, except those that are running, waiting or parked."""
     from outlay.cli.output import counted

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from outlay.cli.journal import with_journal
+from outlay.cli.journal import with_records
 from outlay.cli.records import run_argument
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import printable
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     default=".",
     help="A file, a folder, or - for stdout.  [default: ./outlay-RUN.html]",
 )
-@with_journal
+@with_records
 async def report(journal: "Journal", run_id: str, output: str) -> None:
     """Write RUN's plan, timeline, spend and turns as one HTML file."""
     from outlay.web.report import OPENING, report

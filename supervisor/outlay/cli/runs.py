@@ -12,12 +12,11 @@ from outlay.cli import nats, options
 @options.limits
 @options.defaults
 @options.models
-@options.workspace
+@options.settings("workspace")
 @options.work
 @click.option("--no-plan", is_flag=True, default=None, help="Give it all to one worker.")
 @click.option("--plan", metavar="FILE", help="Run this plan (JSON or YAML), with no planner.")
-@click.option("--plan-only", is_flag=True, default=None, help="Print the plan, and stop.")
-@click.option("--review-plan", is_flag=True, default=None, help="Ask before the work starts.")
+@options.settings("planning")
 @click.option("--tenant", metavar="NAME", help="Whose cap it counts against.")
 @nats.supervising
 @options.as_json

@@ -8,8 +8,8 @@ from outlay.cli import nats, options
 from outlay.cli.journal import with_journal
 
 if TYPE_CHECKING:
+    from outlay.money.caps import Tenant
     from outlay.store.journal import Journal
-    from outlay.store.tenants import Tenant
 
 
 @click.group()

@@ -8,8 +8,7 @@ import time
 
 import msgspec
 
-from outlay.store.holds import period, today
-from outlay.store.tenants import Grant, Period, share_of
+from outlay.money.caps import Grant, Period, period, share_of, today
 
 _SECONDS_TO_SETTLE = 86_400
 _DAYS_KEPT = 62

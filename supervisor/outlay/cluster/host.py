@@ -33,6 +33,7 @@ from outlay.cluster.relay import Relay, unfit_workspace
 from outlay.cluster.work_queue import WorkQueue
 from outlay.concurrency import Pulse, task_group
 from outlay.guards.permissions import SHELL
+from outlay.model.redaction import Redactor
 from outlay.pool import toolset
 from outlay.pool.fair_share import Holder
 from outlay.pool.link import WorkerUnavailable
@@ -105,7 +106,7 @@ class Host(anyio.AsyncContextManagerMixin):
         group = await stack.enter_async_context(task_group())
         stack.callback(group.cancel_scope.cancel)
         sources = [spec.source for spec in self._specs if spec.source]
-        environment = self._nats.hidden_from(toolset.worker_environment())
+        environment = self._nats.hidden_from(toolset.worker_environment(Redactor()))
         self._pool = Pool(Processes(sources, environment, group), self._size, group)
 
         async def close() -> None:

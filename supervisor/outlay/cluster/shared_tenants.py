@@ -2,10 +2,9 @@
 
 import builtins
 import contextlib
-import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Self
@@ -18,8 +17,9 @@ from outlay.cluster.connection import RETRY_SECONDS, Connection, Unreachable
 from outlay.concurrency import Pulse, task_group
 from outlay.engine.books.stops import Fatal
 from outlay.errors import Busy
+from outlay.money.caps import Grant, Period, Tenant, check_cap
 from outlay.spec.settings import DEFAULT_TENANT
-from outlay.store.tenants import Grant, Period, Tenant, Tenants, check_cap
+from outlay.store.tenants import Tenants
 from outlay_protocol.budget import NANO, nano_dollars
 from outlay_protocol.errors import UsageError
 
@@ -100,9 +100,6 @@ class SharedTenants(anyio.AsyncContextManagerMixin):
         """Refuse a tenant that the store lacks, and have the journal remember a cap's place."""
         capped = (await self._account(name)).cap is not None
         await self._local.adopt(name, self._settings.address if capped else None)
-
-    def tab(self, tenant: str, waiting: Callable[[], None]) -> "Tab":
-        return Tab(self, tenant, waiting)
 
     async def reserve(
         self, tenant: str, hold: str, least: int, most: int, waiting: Callable[[], None]
@@ -217,33 +214,3 @@ class SharedTenants(anyio.AsyncContextManagerMixin):
             f"The store at {self._settings.address} {lack} tenant {tenant!r}:"
             f" run `outlay tenant set {tenant} --usd DOLLARS --nats URL`."
         )
-
-
-class Tab:
-    """One worker's hold, of which it has at most one."""
-
-    def __init__(self, shared: SharedTenants, tenant: str, waiting: Callable[[], None]) -> None:
-        self._shared, self._tenant, self._waiting = shared, tenant, waiting
-        self._hold: str | None = None
-
-    async def reserve(
-        self, least: int, most: int, locally: Callable[[int, int], Awaitable[Grant]]
-    ) -> Grant:
-        """What both the store and this supervisor's own journal allow."""
-        self._hold, grant = secrets.token_hex(8), Grant(None)
-        try:
-            shared = await self._shared.reserve(
-                self._tenant, self._hold, least, most, self._waiting
-            )
-            grant = shared if shared.nano_usd is None else await locally(least, shared.nano_usd)
-            if grant.unspent is None:
-                grant = grant._replace(unspent=shared.unspent)
-        finally:
-            if grant.nano_usd is None:
-                self.settle(0)
-        return grant
-
-    def settle(self, cost: int) -> None:
-        if hold := self._hold:
-            self._hold = None
-            self._shared.settle(self._tenant, hold, cost)

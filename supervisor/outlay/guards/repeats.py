@@ -1,4 +1,4 @@
-"""Which of a worker's repeated calls are blocked, and which only wait. No I/O."""
+"""Which of a worker's repeated calls are blocked, and which only wait."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -11,6 +11,12 @@ from outlay_protocol.envelope import STALE, Envelope
 WINDOW = 5
 FIRST_WAIT, LONGEST_WAIT = 0.25, 30.0
 _REMEMBERED = 64
+_NO_MORE_RETRIES = {
+    "retryable": False,
+    "retry_after_ms": None,
+    "max_retries_remaining": 0,
+    "next_action_hint": "The retries are used up. Take another approach, or report this.",
+}
 
 T = TypeVar("T")
 
@@ -49,62 +55,62 @@ class Repeats:
 
     def wait_for(self, tool: str, fingerprint: str, max_polls: int, now: float) -> float | None:
         """How long the call must wait before it runs, or None if it is blocked."""
-        if self._changes.under_way or self._changes.finished != self._changes_seen:
-            self._recent.clear()
-            self._changes_seen = self._changes.finished
         start = max(now, self._limited_until.get(tool, now))
         if (retry := self._retries.get(fingerprint)) and retry.left:
             return max(start, retry.not_before) - now
         if max_polls and not retry:
             polls = self._polls.get(fingerprint, 0)
             return None if polls > max_polls else max(start - now, polls and backoff(polls))
-        return None if fingerprint in self._recent else start - now
+        return None if fingerprint in self._recent and not self._out_of_date else start - now
+
+    def advised(self, fingerprint: str, result: Envelope) -> tuple[Envelope, float | None]:
+        """The result, made to tell the truth about the retries left, and the wait before one."""
+        if not result.retryable:
+            return result, None
+        failures = self._failures(fingerprint) + 1
+        left = max((result.max_retries_remaining or 0) + 1 - failures, 0)
+        wait = backoff(failures) if result.retry_after_ms is None else result.retry_after_ms / 1000
+        if left:
+            advice = {"max_retries_remaining": left, "retry_after_ms": round(1000 * wait)}
+            return msgspec.structs.replace(result, **advice), wait
+        return msgspec.structs.replace(result, **_NO_MORE_RETRIES), wait
 
     def started(self, fingerprint: str, *, polls: bool, changes: bool) -> None:
+        if changes or self._out_of_date:
+            self._recent.clear()
+        self._changes_seen = self._changes.finished
         if changes:
             self._changes.under_way += 1
-            self._recent.clear()
             self._polls = {known: n for known, n in self._polls.items() if known == fingerprint}
         self._recent.append(fingerprint)
         if polls:
             _remember(self._polls, fingerprint, self._polls.get(fingerprint, 0) + 1)
 
-    def stopped(self, fingerprint: str, *, changes: bool, answered: bool) -> None:
-        if changes:
-            self._changes.under_way -= 1
-            self._changes.finished += 1
-            self._changes_seen += 1
-        if not answered and fingerprint in self._recent:
-            self._recent.remove(fingerprint)
+    def change_ended(self) -> None:
+        self._changes.under_way -= 1
+        self._changes.finished += 1
+        self._changes_seen += 1
 
-    def refused(self, result: Envelope) -> None:
+    def answered(
+        self, tool: str, fingerprint: str, result: Envelope, retry_at: float | None
+    ) -> None:
+        failures = self._failures(fingerprint) + 1
+        self._retries.pop(fingerprint, None)
         if result.error_type == STALE:
             self.forget()
+        if retry_at is not None:
+            retry = _Retry(failures, result.max_retries_remaining or 0, retry_at)
+            _remember(self._retries, fingerprint, retry)
+            if result.error_type == "rate_limit":
+                self._limited_until[tool] = retry_at
 
-    def judged(self, tool: str, fingerprint: str, result: Envelope, now: float) -> Envelope:
-        """Take note of a result, and make it tell the truth about the retries left."""
-        self.refused(result)
-        earlier = self._retries.pop(fingerprint, None)
-        if not result.retryable:
-            return result
-        failures = earlier.failures + 1 if earlier else 1
-        left = max((result.max_retries_remaining or 0) + 1 - failures, 0)
-        wait = backoff(failures) if result.retry_after_ms is None else result.retry_after_ms / 1000
-        _remember(self._retries, fingerprint, _Retry(failures, left, now + wait))
-        if result.error_type == "rate_limit":
-            self._limited_until[tool] = now + wait
-        if left:
-            waited = round(1000 * wait)
-            return msgspec.structs.replace(
-                result, max_retries_remaining=left, retry_after_ms=waited
-            )
-        return msgspec.structs.replace(
-            result,
-            retryable=False,
-            retry_after_ms=None,
-            max_retries_remaining=0,
-            next_action_hint="The retries are used up. Take another approach, or report this.",
-        )
+    @property
+    def _out_of_date(self) -> bool:
+        """Another worker has changed something since this one's last call."""
+        return bool(self._changes.under_way) or self._changes.finished != self._changes_seen
+
+    def _failures(self, fingerprint: str) -> int:
+        return self._retries[fingerprint].failures if fingerprint in self._retries else 0
 
 
 def _remember(memory: dict[str, T], key: str, value: T) -> None:

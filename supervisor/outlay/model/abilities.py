@@ -1,10 +1,11 @@
 """How much a model can write, and which efforts it takes. A refusal is free, and corrects this."""
 
 import re
-from typing import get_args
+from typing import Literal, get_args
 
 from outlay.model.failures import Failure
-from outlay.spec.settings import Effort
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
 _EFFORTS: tuple[str, ...] = get_args(Effort)
 _MOST_OUTPUT = 128_000

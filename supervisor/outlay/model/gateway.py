@@ -5,6 +5,7 @@ import json
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import anthropic
@@ -16,10 +17,11 @@ from outlay.model.abilities import Abilities
 from outlay.model.clients import default_client, never_left, tamed
 from outlay.model.failures import TIMEOUTS, Failure, refusal
 from outlay.model.outage import Outage
+from outlay.model.redaction import Redactor
 from outlay.model.reply import Reply
 from outlay.model.sse import EventReader
 from outlay.money import prices
-from outlay.money.prices import Price, Tariff
+from outlay.money.prices import Price, Tariff, Tariffs
 from outlay_protocol.text import one_line, well_formed
 
 _CONNECT_TIMEOUT = 10.0
@@ -29,7 +31,7 @@ _CREDENTIALS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_
 
 
 class Gateway:
-    def __init__(self, client: Any, *, on_asyncio: bool) -> None:
+    def __init__(self, client: Any, redactor: Redactor, *, on_asyncio: bool) -> None:
         self._owns_client = client is None
         self._client = tamed(default_client(on_asyncio=on_asyncio) if client is None else client)
         # Cloud clients rewrite the body and middleware may read it, so they need it as a dict.
@@ -39,9 +41,8 @@ class Gateway:
         # Given whole, so that the SDK doesn't join it afresh for every call.
         base = self._client.base_url
         self._messages_url = str(base.copy_with(path=f"{base.path.rstrip('/')}/v1/messages"))
-        held = (getattr(self._client, name, None) for name in _CREDENTIALS)
-        # A short placeholder, as local servers take, is no secret and may be an ordinary word.
-        self._secrets = [value for value in held if isinstance(value, str) and len(value) >= 12]
+        self._redactor = redactor
+        redactor.learn(getattr(self._client, name, None) for name in _CREDENTIALS)
         self._tariffs: dict[tuple[str, Price | None], Tariff] = {}
         self._priced_at = 0
         self._abilities: dict[str, Abilities] = {}
@@ -56,12 +57,11 @@ class Gateway:
         bedrock = (anthropic.AsyncAnthropicBedrock, anthropic.AsyncAnthropicBedrockMantle)
         return "aws.bedrock" if isinstance(self._client, bedrock) else "anthropic"
 
-    def redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[key]")
-        return text
+    def tariffs(self, stated: Callable[[str], Price | None]) -> Tariffs:
+        """For a run that has `stated` the prices of some models."""
+        return lambda model: self._tariff(model, stated(model))
 
-    def tariff(self, model: str, price: Price | None) -> Tariff:
+    def _tariff(self, model: str, price: Price | None) -> Tariff:
         """As of this second, since some prices change with the date or the hour."""
         if self._priced_at != (now := int(time.time())):
             self._tariffs, self._priced_at = {}, now
@@ -107,7 +107,8 @@ class Gateway:
         if not (reply.complete or reply.failure or reply.repeats):
             reply.failure = Failure("The stream ended before the reply did.", "passing")
         if reply.failure:
-            message = well_formed(one_line(self.redact(reply.failure.message), 500))
+            # Masked before it is cut, since half a key would no longer be known.
+            message = well_formed(one_line(self._redactor.text(reply.failure.message), 500))
             reply.failure = dataclasses.replace(reply.failure, message=message)
 
     async def _post(

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -130,6 +131,10 @@ class Tariff:
             max(max(t.input, t.cache_read, t.cache_write if caching else 0) for t in reachable),
             max(tier.output for tier in reachable),
         )
+
+
+Tariffs = Callable[[str], Tariff]
+"""Gives a model's tariff as it is now."""
 
 
 def tariff(

@@ -2,20 +2,18 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import get_args
 
 import msgspec
 
-from outlay.state.worker import SUBMIT_TOOLS
+from outlay.model.redaction import Redactor
+from outlay.spec.agents import SubmitTool
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
 from outlay_workers.loading import source_of
 from outlay_workers.tools import AnyTool, Tool
 
-if TYPE_CHECKING:
-    from outlay.model.gateway import Gateway
-
-_RESERVED = ("delegate", *SUBMIT_TOOLS.values())
+_RESERVED = ("delegate", *get_args(SubmitTool))
 _PROVIDER_VARIABLES = {
     "anthropic": ("ANTHROPIC_", "AWS_BEARER_TOKEN_BEDROCK"),
     "aws.bedrock": ("ANTHROPIC_", "AWS_"),
@@ -48,15 +46,13 @@ def spec_of(tool: AnyTool, *, must_import: bool) -> ToolSpec:
     return msgspec.structs.replace(tool.spec, source=source)
 
 
-def worker_environment(gateway: "Gateway | None" = None) -> dict[str, str]:
+def worker_environment(redactor: Redactor, provider: str = "anthropic") -> dict[str, str]:
     """This process's environment, less the model provider's credentials under any name."""
-    prefixes = _PROVIDER_VARIABLES[gateway.provider if gateway else "anthropic"]
-    keys = [os.environ.get(name, "") for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")]
+    prefixes = _PROVIDER_VARIABLES[provider]
     return {
         name: value
         for name, value in os.environ.items()
         # The file tools need to know the config folder, to keep out of it.
         if (name == "ANTHROPIC_CONFIG_DIR" or not name.startswith(prefixes))
-        and not any(len(key) >= 12 and key in value for key in keys)
-        and not (gateway and gateway.redact(value) != value)
+        and redactor.text(value) == value
     }

@@ -2,6 +2,7 @@
 
 import anyio
 
+from outlay.engine.books.clock import Clock
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.run import recovery
 from outlay.errors import Conflict
@@ -9,6 +10,7 @@ from outlay.spec.commands import Cancel, Steer, check_command
 from outlay.store.journal import Journal
 
 _UNFINISHED = ("running", "waiting", "parked", "interrupted")
+_DELIVERY_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
 
 
 async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> None:
@@ -18,16 +20,20 @@ async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> No
         raise Conflict(f"Run {run_id} has ended already ({record.status}).")
     if worker is not None:
         workers = (await journal.state(run_id)).unfinished
-        return await journal.mail.send(run_id, check_command(Cancel(worker), workers))
-    with journal.owners.register() as owner, anyio.CancelScope(shield=True):
+        await journal.mail.send(run_id, check_command(Cancel(worker), workers))
+        return
+    with journal.new_owner() as owner, anyio.CancelScope(shield=True):
         try:
             await journal.claim(run_id, owner, to_run=False)
         except Conflict:
-            return await journal.mail.send(run_id, Cancel())
+            await journal.mail.send(run_id, Cancel())
+            return
         state = await journal.state(run_id)
         if not state.ended or state.ended.parked or state.ended.result.status == "waiting":
-            await recovery.abandon(Recorder(state, journal.log_of(state)))
-        return await journal.release(run_id, owner)
+            await recovery.abandon(
+                Recorder(state, journal.log_of(state), journal.redactor, Clock(state.elapsed))
+            )
+        await journal.release(run_id, owner)
 
 
 async def steer(
@@ -37,4 +43,13 @@ async def steer(
     if (await journal.record(run_id)).status == "completed":
         raise Conflict(f"Run {run_id} is complete.")
     workers = () if worker is None else (await journal.state(run_id)).unfinished
-    await journal.mail.send(run_id, check_command(Steer(text, worker, interrupt), workers))
+    letter = await journal.mail.send(run_id, check_command(Steer(text, worker, interrupt), workers))
+    # The run may be ending just now, and the sender should not believe that it heard.
+    with anyio.move_on_after(_DELIVERY_SECONDS):
+        while (status := (await journal.record(run_id)).status) in ("running", "completed"):
+            if not await journal.mail.is_waiting(letter):
+                return
+            if status == "completed":
+                await journal.mail.discard(letter)
+                raise Conflict(f"Run {run_id} was complete before the instruction reached it.")
+            await anyio.sleep(_LOOK_AGAIN_SECONDS)

@@ -1,20 +1,28 @@
 """A handle on a run that this process is running."""
 
 from collections.abc import AsyncIterator
+from typing import Any
 
 import anyio
 
-from outlay.engine.worker.session import Session
+from outlay.engine.run.conductor import Conductor
+from outlay.engine.run.outcome import with_output
 from outlay.errors import Conflict
 from outlay.events import AnyEvent
+from outlay.pool.fair_share import FairShare
 from outlay.spec.commands import Cancel, Steer, check_command
 from outlay.state.run import RunState
+from outlay.store.journal import Journal
 from outlay_protocol.result import Result
 
 
 class Run:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(
+        self, conductor: Conductor, journal: Journal, output: Any, start_after: float
+    ) -> None:
+        self._conductor, self._journal = conductor, journal
+        self._recorder, self._controls = conductor.recorder, conductor.controls
+        self._output, self._start_after = output, start_after
         self._result: Result | None = None
         self._ended = anyio.Event()
 
@@ -29,12 +37,12 @@ class Run:
     @property
     def state(self) -> RunState:
         """The fold over its events so far. For display: its shape is not a stable interface."""
-        return self._session.state
+        return self._recorder.state
 
     @property
     def elapsed(self) -> float:
         """Seconds of running time."""
-        return self._session.clock.now()
+        return self._recorder.clock.now()
 
     @property
     def done(self) -> bool:
@@ -51,7 +59,7 @@ class Run:
 
         They are read from the journal, so a slow reader misses none and holds nothing up.
         """
-        recorder, journal = self._session.recorder, self._session.services.journal
+        recorder, journal = self._recorder, self._journal
         while True:
             more, ended = recorder.committed.next(), self.done
             if after < recorder.log.stored and (page := await journal.page(self.id, after)):
@@ -68,22 +76,25 @@ class Run:
     def cancel(self, worker: str | None = None) -> None:
         """Stop the run, or one worker, whose budget then goes to the others."""
         if not self.state.ended:
-            self._session.obey(check_command(Cancel(worker), self.state.unfinished))
+            self._controls.obey(check_command(Cancel(worker), self.state.unfinished))
 
     def steer(self, text: str, *, worker: str | None = None, interrupt: bool = False) -> None:
         """Tell every worker, or one, at its next turn. `interrupt` first stops its tool calls."""
-        if self.state.ended:
+        if self.state.ended or self._controls.finishing:
             raise Conflict(f"Run {self.id} has ended.")
-        self._session.obey(check_command(Steer(text, worker, interrupt), self.state.unfinished))
+        self._controls.obey(check_command(Steer(text, worker, interrupt), self.state.unfinished))
 
     def pause(self) -> None:
         """Start no more model or tool calls, and stop the clock, until `unpause`."""
-        self._session.set_paused(True)
+        self._controls.set_paused(True)
 
     def unpause(self) -> None:
-        self._session.set_paused(False)
+        self._controls.set_paused(False)
+
+    async def _conduct(self, queue: FairShare) -> Result:
+        return await self._conductor.conduct(queue, self._start_after)
 
     def _end(self, result: Result) -> None:
-        self._result = result
+        self._result = with_output(result, self._output)
         self._ended.set()
-        self._session.recorder.committed.send()
+        self._recorder.committed.send()

@@ -3,21 +3,22 @@
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import anyio
 import anyio.to_thread
 from anyio.abc import TaskStatus
 
-from outlay.cluster import require_nats
 from outlay.cluster.address import Nats
 from outlay.concurrency import task_group
 from outlay.engine.run import preflight
+from outlay.engine.run.assembly import Services
 from outlay.pool import toolset
-from outlay.runtime import control
-from outlay.runtime.blueprint import Blueprint
+from outlay.runtime import control, opening
 from outlay.runtime.dispatcher import Dispatcher
+from outlay.runtime.intake import Intake
 from outlay.runtime.run import Run
+from outlay.runtime.workforce import Isolation, Workforce
 from outlay.spec.approvals import ApprovalRequest, Approver, Decision, PlanReviewer
 from outlay.spec.settings import DEFAULT_TENANT, Options, Settings
 from outlay.store.journal import Journal
@@ -34,9 +35,6 @@ if TYPE_CHECKING:
 
     from outlay.cluster.shared_tenants import SharedTenants
 
-_MOST_WORKERS = {"process": 32, "task": 2_000}
-_MOST_ON_HOSTS = 256
-
 
 class Supervisor(anyio.AsyncContextManagerMixin):
     """Use it with `async with`, for as long as the application lives. `options` are the defaults
@@ -49,7 +47,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         tools: Iterable[AnyTool] = (),
         mcp: Mapping[str, Any] | str | Path | None = None,
         client: Any = None,
-        isolation: Literal["process", "task"] = "process",
+        isolation: Isolation = "process",
         nats: str | Nats | None = None,
         journal: Journal | str | Path | None = None,
         approver: Approver | None = None,
@@ -63,39 +61,36 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         meter_provider: "MeterProvider | None" = None,
         **options: Unpack[Options],
     ) -> None:
-        if isolation not in _MOST_WORKERS:
-            raise UsageError(f"isolation must be 'process' or 'task', not {isolation!r}.")
-        if cluster := Nats(nats) if isinstance(nats, str) else nats:
-            require_nats()
-            if isolation == "task":
-                raise UsageError("With nats=, tools run on hosts: leave isolation out.")
-        if max_workers is None:
-            max_workers = _MOST_ON_HOSTS if cluster else _MOST_WORKERS[isolation]
-        max_runs = max_workers if max_runs is None else max_runs
-        require_positive("max_workers", max_workers, (int,), LARGEST_COUNT)
-        require_positive("max_runs", max_runs, (int,), LARGEST_COUNT)
-        named, must_import = toolset.by_name(tools), isolation == "process" and not cluster
+        workforce = Workforce(tools, isolation, nats, max_workers)
+        runs_at_once = workforce.size if max_runs is None else max_runs
+        require_positive("max_runs", runs_at_once, (int,), LARGEST_COUNT)
         mcp_file = str(Path(mcp).resolve()) if isinstance(mcp, str | Path) else None
-        settings = Settings(mcp_file=mcp_file, nats=cluster.to_save() if cluster else None)
-        self._blueprint = Blueprint(
-            tools=named,
-            specs=[toolset.spec_of(tool, must_import=must_import) for tool in named.values()],
-            mcp=mcp,
-            client=client,
-            isolation=isolation,
-            nats=cluster,
-            journal=journal,
-            approver=approver,
-            plan_reviewer=plan_reviewer,
-            name=name,
-            max_workers=max_workers,
-            max_runs=max_runs,
-            max_queued=max_queued,
-            tracer_provider=tracer_provider,
-            meter_provider=meter_provider,
-            settings=settings.updated(options),
-            options=options,
-        )
+        cluster = workforce.nats.to_save() if workforce.nats else None
+        self._settings = settings = Settings(mcp_file=mcp_file, nats=cluster).updated(options)
+
+        async def assemble(stack: AsyncExitStack) -> Dispatcher:
+            """Open every part, leaving it to `stack` to close them."""
+            store = await opening.journal(stack, journal)
+            telemetry = opening.telemetry(stack, tracer_provider, meter_provider)
+            served = await opening.mcp_tools(stack, mcp)
+            named = toolset.by_name([*workforce.tools.values(), *served])
+            gateway, processes, shared = await opening.model_and_processes(
+                stack, client, workforce, store, settings
+            )
+            services = Services(
+                gateway=gateway,
+                processes=processes,
+                host_tools={name: tool for name, tool in named.items() if tool.spec.host},
+                mail=store.mail,
+                approver=approver,
+                plan_reviewer=plan_reviewer,
+                shared_caps=shared,
+            )
+            specs = [*workforce.specs, *(tool.spec for tool in served)]
+            intake = Intake(services, store, shared, telemetry, specs, settings, options, name)
+            return Dispatcher(intake, store, name, runs_at_once, max_queued)
+
+        self._assemble = assemble
         self._drain = drain
         self._dispatcher: Dispatcher | None = None
 
@@ -179,20 +174,20 @@ class Supervisor(anyio.AsyncContextManagerMixin):
 
     def check(self, budget: Budget) -> None:
         """Raise `UsageError` if no run could start with these settings, within `budget`."""
-        self._open.check("", budget, {})
+        self._open.intake.check("", budget, {})
 
     def limits(self, budget: Budget) -> Limits:
         """The budget with its unstated parts filled in, from the price of the models."""
-        return preflight.limits(budget, self.settings, self._open.services)
+        return preflight.limits(budget, self.settings, self._open.intake.services)
 
     @property
     def settings(self) -> Settings:
         """Those of a run that is given no options of its own."""
-        return self._blueprint.settings
+        return self._settings
 
     @property
     def journal(self) -> Journal:
-        return self._open.services.journal
+        return self._open.journal
 
     @property
     def tenants(self) -> Tenants:
@@ -201,11 +196,11 @@ class Supervisor(anyio.AsyncContextManagerMixin):
     @property
     def shared_tenants(self) -> "SharedTenants | None":
         """The caps that are kept in NATS, if it is used."""
-        return self._open.services.shared_tenants
+        return self._open.intake.shared_tenants
 
     @property
     def tools(self) -> list[ToolSpec]:
-        return self._open.tools
+        return self._open.intake.tools
 
     @property
     def _open(self) -> Dispatcher:
@@ -228,7 +223,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         # Shielded, so that however the application ends, runs are parked and workers killed.
         with anyio.CancelScope(shield=True):
             async with AsyncExitStack() as stack:
-                dispatcher = await self._blueprint.assemble(stack)
+                dispatcher = await self._assemble(stack)
                 stack.callback(setattr, self, "_dispatcher", None)
                 async with dispatcher:
                     task_status.started(dispatcher)

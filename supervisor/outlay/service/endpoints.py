@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from outlay import events, web
 from outlay.errors import Busy, Conflict, UnknownRun
+from outlay.money.caps import Tenant
 from outlay.service import bodies
 from outlay.service.bodies import RunDetail
 from outlay.service.limits import within
@@ -24,7 +25,6 @@ from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.commands import check_text
 from outlay.spec.settings import Options
 from outlay.store.journal import RunRecord
-from outlay.store.tenants import Tenant
 from outlay.telemetry.providers import trace_link
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
@@ -151,7 +151,7 @@ async def get_tenant(service: Service, caller: Caller) -> Tenant:
 @OPERATIONS.add("GET", "/health")
 async def health(service: Service) -> bodies.Health:
     """Check that the supervisor is open and its journal answers."""
-    await service.journal.database.read(lambda c: c.execute("PRAGMA user_version").fetchone())
+    await service.journal.check()
     return bodies.Health("ok")
 
 

@@ -1,12 +1,19 @@
-"""How a run is to be carried out. These are saved with it, and a resume uses them again."""
+"""How a run is to be carried out. These are saved with it, and a resume uses them again.
+
+Each option is declared once, as a field of `Settings`. Its check, its default, its flag and its
+line in `--help` all come from there.
+"""
 
 import os
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
+from msgspec import Meta
 
+from outlay.model.abilities import Effort
 from outlay.money.prices import Price
 from outlay.spec.plan import Plan
 from outlay_protocol.errors import UsageError
@@ -16,15 +23,96 @@ DEFAULT_TENANT = "default"
 ANY_MODEL = "*"
 
 Autonomy = Literal["read", "ask", "write", "full"]
-Effort = Literal["low", "medium", "high", "xhigh", "max"]
 Check = Callable[[Any], bool | str | Awaitable[bool | str]]
 """Gets the answer (or the typed output). Returns True, or False or the reason that it fails."""
 
-_Seconds = Annotated[float, msgspec.Meta(gt=0, le=10**9)]
+Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+
+
+def _flag(group: str, says: str, metavar: str | None = None, name: str | None = None) -> Meta:
+    """The option is also a flag of the commands that take `group`."""
+    return Meta(description=says, extra={"group": group, "metavar": metavar, "name": name})
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[str, _flag("models", "The model.", "ID")] = DEFAULT_MODEL
+    worker_model: Annotated[
+        str | None, _flag("models", "Another model, for the workers alone.", "ID")
+    ] = None
+    effort: Annotated[Effort | None, _flag("models", "How hard the model thinks.")] = None
+    prices: dict[str, Price] = {}
+    context_window: Annotated[
+        Annotated[int, Meta(ge=2_000)] | None,
+        _flag("models", "In tokens, for a model that isn't listed."),
+    ] = None
+    stream_timeout: Annotated[Seconds, _flag("models", "Longest silence.")] = 300.0
+    workers: Annotated[int, Meta(ge=1), _flag("work", "How many work at once.")] = 4
+    dir: Annotated[str, _flag("workspace", "The workspace.", "FOLDER")] = "."
+    plan: bool | Plan = True
+    plan_only: Annotated[bool, _flag("planning", "Print the plan, and stop.")] = False
+    review_plan: Annotated[bool, _flag("planning", "Ask before the work starts.")] = False
+    autonomy: Annotated[Autonomy, _flag("work", "What runs unasked.")] = "write"
+    allow: Annotated[list[str], _flag("work", "Run unasked: 'shell:pytest *'.", "RULE")] = []
+    deny: Annotated[list[str], _flag("work", "Never run. It beats --allow.", "RULE")] = []
+    approval_timeout: Annotated[Seconds, _flag("work", "Then deny.")] = 24 * 3600.0
+    checks: Annotated[list[str], _flag("work", "It must pass at the end.", "COMMAND", "check")] = []
+    verify: Annotated[bool, _flag("work", "Have a model verify.")] = True
+    delegate: Annotated[bool, _flag("work", "Allow children.")] = True
+
+    # The rest are no options. They record what a resume must bring, since it can't be saved.
+    python_checks: list[str] = []
+    output_schema: dict[str, Any] | None = None
+    mcp_file: str | None = None
+    nats: dict[str, str | float] | None = None
+    """How NATS was reached, less the credentials in its URL."""
+
+    def price_of(self, model: str) -> Price | None:
+        return self.prices.get(model) or self.prices.get(ANY_MODEL)
+
+    def updated(self, options: "Options") -> "Settings":
+        """These settings with `options` laid over them, validated. No deny rule ever lapses."""
+        if unknown := options.keys() - OPTIONS:
+            raise UsageError(f"There is no option {min(unknown)!r}.")
+        changes: dict[str, Any] = dict(options)
+        folder = Path(os.path.expanduser(changes.get("dir", self.dir))).resolve()  # noqa: PTH111
+        if not folder.is_dir():
+            raise UsageError(f"The workspace {folder} is not a folder: create it, or name another.")
+        changes["dir"] = str(folder)
+        try:
+            if not isinstance(checks := changes.get("checks", ""), str):
+                changes["checks"] = [check for check in checks if not callable(check)]
+                changes["python_checks"] = [name_of(c) for c in checks if callable(c)]
+            if "output" in changes:
+                kind = changes.pop("output")
+                changes["output_schema"] = kind and msgspec.json.schema(kind)
+            plain = msgspec.json.encode(msgspec.structs.asdict(self) | changes)
+            new = msgspec.json.decode(plain, type=Settings)
+        except (msgspec.ValidationError, TypeError, UnicodeError) as error:
+            raise UsageError(f"A bad option: {error}.".replace("$.", "")) from error
+        return msgspec.structs.replace(new, deny=_both(self.deny, new.deny))
+
+    def resumed_with(self, options: "Options", standing: "Settings") -> "Settings":
+        """As `updated`, but no saved rule, check or price lapses because another is given.
+
+        `standing` are those of the supervisor that resumes it, whose deny rules also hold.
+        """
+        new = self.updated(options)
+        return msgspec.structs.replace(
+            new,
+            prices=self.prices | new.prices,
+            allow=_both(self.allow, new.allow),
+            deny=_both(new.deny, standing.deny),
+            checks=_both(self.checks, new.checks),
+            python_checks=_both(self.python_checks, new.python_checks),
+        )
+
+
+_RECORDS = {"python_checks", "output_schema", "mcp_file", "nats"}
+OPTIONS = {*Settings.__struct_fields__, "output"} - _RECORDS
 
 
 class Options(TypedDict, total=False):
-    """Given to a `Supervisor` for all its runs, or to one run. See `Settings` for the defaults."""
+    """The options as keyword arguments, for editors and type checkers, which can't derive this."""
 
     model: str
     worker_model: str | None
@@ -47,65 +135,22 @@ class Options(TypedDict, total=False):
     output: Any
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    model: str = DEFAULT_MODEL
-    worker_model: str | None = None
-    effort: Effort | None = None
-    prices: dict[str, Price] = {}
-    context_window: Annotated[int, msgspec.Meta(ge=2_000)] | None = None
-    stream_timeout: _Seconds = 300.0
-    workers: Annotated[int, msgspec.Meta(ge=1)] = 4
-    dir: str = "."
-    plan: bool | Plan = True
-    plan_only: bool = False
-    review_plan: bool = False
-    delegate: bool = True
-    autonomy: Autonomy = "write"
-    allow: list[str] = []
-    deny: list[str] = []
-    approval_timeout: _Seconds = 24 * 3600.0
-    checks: list[str] = []
-    verify: bool = True
-    # Code can't be saved. These record that a resume must bring it.
-    python_checks: list[str] = []
-    output_schema: dict[str, Any] | None = None
-    mcp_file: str | None = None
-    nats: dict[str, str | float] | None = None
-    """How NATS was reached, less the credentials in its URL."""
+class Code(NamedTuple):
+    """The options that are code, and so are not among a run's saved settings."""
 
-    def price_of(self, model: str) -> Price | None:
-        return self.prices.get(model) or self.prices.get(ANY_MODEL)
+    checks: Sequence[Check] = ()
+    output: Any = None
 
-    def updated(self, options: Options) -> "Settings":
-        """These settings with `options` laid over them, validated."""
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise UsageError(f"There is no option {min(unknown)!r}.")
-        changes: dict[str, Any] = dict(options)
-        folder = Path(os.path.expanduser(changes.get("dir", self.dir))).resolve()  # noqa: PTH111
-        if not folder.is_dir():
-            raise UsageError(f"The workspace {folder} is not a folder: create it, or name another.")
-        changes["dir"] = str(folder)
-        try:
-            if not isinstance(checks := changes.get("checks", ""), str):
-                changes["checks"] = [check for check in checks if not callable(check)]
-                changes["python_checks"] = [name_of(c) for c in checks if callable(c)]
-            if "output" in changes:
-                kind = changes.pop("output")
-                changes["output_schema"] = kind and msgspec.json.schema(kind)
-            plain = msgspec.json.encode(msgspec.structs.asdict(self) | changes)
-            return msgspec.json.decode(plain, type=Settings)
-        except (msgspec.ValidationError, TypeError, UnicodeError) as error:
-            raise UsageError(f"A bad option: {error}.".replace("$.", "")) from error
-
-    def resumed_with(self, options: Options) -> "Settings":
-        """As `updated`, but no saved rule, check or price lapses because another is given."""
-        new = self.updated(options)
-        both = {
-            name: list(dict.fromkeys([*getattr(self, name), *getattr(new, name)]))
-            for name in ("allow", "deny", "checks", "python_checks")
-        }
-        return msgspec.structs.replace(new, prices=self.prices | new.prices, **both)
+    @classmethod
+    def among(cls, options: Options) -> "Code":
+        checks = [check for check in options.get("checks", ()) if callable(check)]
+        return cls(checks, None if options.get("plan_only") else options.get("output"))
 
 
 def name_of(check: Check) -> str:
     return getattr(check, "__name__", type(check).__name__)
+
+
+def _both(old: list[str], new: list[str]) -> list[str]:
+    """Counted, since two checks may have one name, as all lambdas do."""
+    return [*old, *(Counter(new) - Counter(old)).elements()]

@@ -5,11 +5,18 @@ from collections.abc import Iterable
 import msgspec
 
 from outlay import events
-from outlay.money.ledger import RUN, Ledger
+from outlay.guards.repeats import Changes, Repeats
+from outlay.money.ledger import RUN, Ledger, LedgerError
+from outlay.spec import format_1
+from outlay.spec.agents import WORKER_INSTRUCTIONS, Agent, Role, agents_for
+from outlay.state import moves, phases
 from outlay.state.changed_files import ChangedFiles
+from outlay.state.phases import IllegalEvent, Move
 from outlay.state.worker import WorkerState
 from outlay_protocol.budget import Amount
+from outlay_protocol.result import LIMITS, Result
 
+INSTRUCTION = "An instruction from the person who set the task: "
 _ONE_TOOL_CALL = Amount(tool_calls=1)
 
 
@@ -20,6 +27,9 @@ class RunState:
         self.budget, self.settings, self.tools = started.budget, started.settings, started.tools
         self.limits = events.limits_in(started)
         self.ledger = Ledger(self.limits.amount)
+        self.calls_in_flight: dict[int, events.ModelCalled] = {}
+        """By the name of their holds."""
+        self.agents = self._agents()
         self.workers: dict[str, WorkerState] = {}
         self.subtasks: list[str] = []
         """Every subtask of every plan."""
@@ -29,25 +39,32 @@ class RunState:
         self.plan_dropped: str | None = None
         self.verdicts: dict[str | None, events.Checked] = {}
         """The verifier's latest, on each subtask and on the answer."""
+        self.answer_rejected = False
+        """By the last check or verifier to look at it."""
         self.round = 0
         self.instructions: list[str] = []
+        self.unheard: dict[str, str | None] = {}
+        """The instructions that have yet to reach a worker who could act on them, and for whom."""
         self.approvals: dict[str, events.ApprovalRequested] = {}
         """Those that await a decision."""
         self.approvals_asked = 0
         self.always_allowed: list[tuple[str, str]] = []
         """Each is a tool, and the subject of the call that was approved."""
         self.files = ChangedFiles()
+        self._changes = Changes()
         self.warned = False
         self.largest_loss: events.ModelReplied | None = None
         """Of the calls that were charged a worst case."""
+        self.stopped_before: Result | None = None
+        """The result that it was last resumed from, if a limit had ended it."""
         self.ended: events.RunEnded | None = None
         self.seq, self.elapsed = started.seq, 0.0
 
     @classmethod
     def replay(cls, history: Iterable[events.AnyEvent]) -> "RunState":
         stream = iter(history)
-        first = next(stream)
-        assert isinstance(first, events.RunStarted)
+        if not isinstance(first := next(stream, None), events.RunStarted):
+            raise IllegalEvent("a run begins with its start")
         state = cls(first)
         for event in stream:
             state.apply(event)
@@ -64,14 +81,79 @@ class RunState:
         workers = self.workers.values()
         return [w.id for w in workers if not (w.outcome and w.outcome.status == "completed")]
 
+    @property
+    def has_unheard_instruction(self) -> bool:
+        """One that was for the whole run."""
+        return None in self.unheard.values()
+
+    @property
+    def stands_still(self) -> bool:
+        """It was resumed after meeting a limit, and has got no further since."""
+        if not self.stopped_before:
+            return False
+        before, spent = self.stopped_before.spent, self.ledger.run.spent
+        return (before.steps, before.tool_calls) == (spent.steps, spent.tool_calls)
+
     def children(self, parent: str | None) -> list[WorkerState]:
         return [worker for worker in self.workers.values() if worker.job.parent == parent]
 
     def apply(self, event: events.AnyEvent) -> None:
-        self._account(event)
+        """Raises `IllegalEvent`, and changes nothing, if the event can't happen now."""
+        call = self._call_in(event)
+        try:
+            next_phases = [(w, phases.after(w.id, w.phase, m)) for w, m in self._moves(event, call)]
+            self._account(event)
+        except KeyError as unknown:
+            raise IllegalEvent(f"{event.type} names {unknown}, which the run lacks") from None
+        except (LedgerError, msgspec.DecodeError) as error:
+            raise IllegalEvent(str(error)) from error
         self.seq, self.elapsed = event.seq, event.elapsed
-        if isinstance(event, events.WorkerEvent):
-            self.workers[event.worker].apply(event)
+        for worker, phase in next_phases:
+            worker.phase = phase
+        if isinstance(event, events.WorkerEvent) and event.worker in self.workers:
+            self.workers[event.worker].apply(event, call)
+        self._take_note(event)
+
+    def _call_in(self, event: events.AnyEvent) -> events.ModelCalled | None:
+        if isinstance(event, events.ModelReplied):
+            call = self.calls_in_flight.get(event.hold)
+            if not call or call.worker != event.worker:
+                raise IllegalEvent(f"{event.worker} has no hold {event.hold}")
+            return call
+        return event if isinstance(event, events.ModelCalled) else None
+
+    def _moves(
+        self, event: events.AnyEvent, call: events.ModelCalled | None
+    ) -> list[tuple[WorkerState, Move]]:
+        """Also checks that all that the event names is there."""
+        match event:
+            case events.WorkerEvent() if call and event.worker not in self.workers:
+                return []  # The account is not a worker's.
+            case events.ApprovalDecided() if self.approvals[event.approval].worker != event.worker:
+                raise IllegalEvent(f"{event.approval} is not {event.worker}'s")
+            case events.WorkerEvent():
+                worker = self.workers[event.worker]
+                return [(worker, moves.move_of(worker, event, call))]
+            case events.Steered():
+                return [(worker, Move.TELL) for worker in self._addressed(event)]
+            case events.Reopened(workers=names) | events.RunResumed(reopened=names):
+                return [(w, moves.on_reopening(w)) for w in (self.workers[n] for n in names)]
+            case events.Planned():
+                self._check_new(event.subtasks)
+            case events.Hired():
+                self._check_new([event.job])
+            case events.RunStarted():
+                raise IllegalEvent("the run has started already")
+        return []
+
+    def _check_new(self, jobs: list[events.Job]) -> None:
+        names = {job.id for job in jobs}
+        if len(names) < len(jobs) or names & self.ledger.accounts.keys():
+            raise IllegalEvent("a worker's name is taken")
+        if any(job.parent and job.parent not in self.workers for job in jobs):
+            raise IllegalEvent("a worker's parent is unknown")
+
+    def _take_note(self, event: events.AnyEvent) -> None:
         match event:
             case events.ToolStarted() | events.ToolEnded():
                 self.files.apply(event)
@@ -83,14 +165,18 @@ class RunState:
                 for job in event.subtasks:
                     self.subtasks.append(job.id)
                     self._hire(job)
-            case events.ModelReplied() if event.unconfirmed:
-                losses = event, self.largest_loss or event
-                self.largest_loss = max(losses, key=lambda loss: loss.unconfirmed)
+            case events.ModelCalled():
+                self.calls_in_flight[event.seq] = event
+            case events.ModelReplied():
+                self._replied(event)
             case events.Reopened():
                 for name in event.workers:
                     self.workers[name].reopen()
-            case events.Checked(by="verifier"):
-                self.verdicts[event.subject] = event
+            case events.Checked():
+                if event.by == "verifier":
+                    self.verdicts[event.subject] = event
+                if event.subject is None:
+                    self.answer_rejected = event.passed is False
             case events.Hired():
                 self._hire(event.job)
             case events.Steered():
@@ -127,15 +213,34 @@ class RunState:
 
     def _hire(self, job: events.Job) -> None:
         self.ledger.open(job.id, job.parent or RUN)
-        self.workers[job.id] = WorkerState(job, list(self.instructions), list(self.instructions))
+        told = list(self.instructions), list(self.instructions)
+        self.workers[job.id] = WorkerState(
+            job, self.agents[job.role], Repeats(self._changes), *told
+        )
+
+    def _agents(self) -> dict[Role, Agent]:
+        instructions = WORKER_INSTRUCTIONS if self.started.limits else format_1.WORKER_INSTRUCTIONS
+        return agents_for(self.settings, instructions)
+
+    def _replied(self, event: events.ModelReplied) -> None:
+        del self.calls_in_flight[event.hold]
+        if event.unconfirmed > (self.largest_loss.unconfirmed if self.largest_loss else 0):
+            self.largest_loss = event
+        for text in self.unheard.keys() & event.sent:
+            # A planner or a verifier writes no part of the answer.
+            if self.unheard[text] or not self.workers[event.worker].agent.ends_by:
+                del self.unheard[text]
+
+    def _addressed(self, event: events.Steered) -> list[WorkerState]:
+        return [worker for worker in self.workers.values() if event.worker in (None, worker.id)]
 
     def _steer(self, event: events.Steered) -> None:
-        instruction = f"An instruction from the person who set the task: {event.text}"
+        instruction = INSTRUCTION + event.text
+        self.unheard[instruction] = event.worker
         if event.worker is None:
             self.instructions.append(instruction)
-        for worker in self.workers.values():
-            if event.worker in (None, worker.id):
-                worker.tell(instruction)
+        for worker in self._addressed(event):
+            worker.tell(instruction)
 
     def _decide(self, event: events.ApprovalDecided) -> None:
         asked, decision = self.approvals.pop(event.approval), event.decision
@@ -156,6 +261,14 @@ class RunState:
                 worker.budget_told = None
         self.limits = events.limits_in(event)
         self.budget, self.settings, self.tools = event.budget, event.settings, event.tools
+        self.agents = self._agents()
+        awaited_a_person = self.ended and self.ended.result.status == "waiting"
+        for worker in self.workers.values():
+            worker.agent = self.agents[worker.job.role]
+            if not awaited_a_person:  # Anything may have changed since the run stopped.
+                worker.repeats.forget()
+        before = self.ended.result if self.ended else None
+        self.stopped_before = before if before and before.stop_reason in LIMITS else None
         self.round += event.new_round
         self.ended = None
         for name in event.reopened:

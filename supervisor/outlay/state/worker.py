@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 import msgspec
 
 from outlay import events
+from outlay.guards.repeats import Repeats
 from outlay.model.request import Block, Conversation, has_thinking, text_blocks, text_of
+from outlay.spec.agents import Agent
 from outlay.spec.approvals import Decision
+from outlay.state.phases import Phase
+from outlay.state.setbacks import LoopWatch, Setbacks
 from outlay_protocol.envelope import Envelope, decode_envelope, failure
 from outlay_protocol.messages import Effect
 from outlay_protocol.text import one_line, shorten
-
-SUBMIT_TOOLS = {"planner": "submit_plan", "verifier": "submit_verdict"}
 
 _ACTIVITIES = {"work": "thinking", "wrap_up": "wrapping up", "summary": "summarising"}
 _WAITS = {"room": "room to think", "model": "the model"}
@@ -29,6 +31,9 @@ class OpenCall:
     tool: str
     arguments: str
     started_as: Effect | None = None
+    fingerprint: str = ""
+    processes_lost: int = 0
+    """While it was being validated."""
     approval: str | None = None
     decision: Decision | None = None
     result: str | None = None
@@ -38,10 +43,13 @@ class OpenCall:
 @dataclass(eq=False)
 class WorkerState:
     job: events.Job
+    agent: Agent
+    repeats: Repeats
     instructions: list[str]
     """All that a person has told it. These survive a summary."""
     notes: list[str]
     """What it has yet to be told."""
+    phase: Phase = Phase.HIRED
     brief: str | None = None
     inputs: str = ""
     conversation: Conversation = field(default_factory=Conversation)
@@ -69,13 +77,15 @@ class WorkerState:
     turns: int = 0
     exchanges: int = 0
     claims: int = 0
-    rejections: int = 0
-    bad_submissions: int = 0
-    kills: int = 0
+    summary_tried_in: int | None = None
+    """The exchange after which a summary was asked for, if none came of it."""
+    setbacks: Setbacks = field(default_factory=Setbacks)
+    loops: LoopWatch = field(default_factory=LoopWatch)
+    cancel_asked: bool = False
     activity: str = "not started"
+    """For display."""
     seconds: float = 0.0
     outcome: events.WorkerEnded | None = None
-    open_hold: events.ModelCalled | None = None
     _last_elapsed: float | None = None
 
     @property
@@ -107,24 +117,28 @@ class WorkerState:
     def tell(self, instruction: str) -> None:
         self.instructions.append(instruction)
         self.notes.append(instruction)
+        self.repeats.forget()
 
     def reopen(self) -> None:
+        if self.outcome and self.outcome.stop_reason == "stuck":
+            self.loops = LoopWatch()
         self.outcome, self.activity, self._last_elapsed = None, "queued", None
-        self.kills = self.bad_submissions = self.rejections = 0
+        self.setbacks = Setbacks()
+        self.repeats.forget()
 
-    def apply(self, event: events.WorkerEvent) -> None:
+    def apply(self, event: events.WorkerEvent, call: events.ModelCalled | None) -> None:
+        """The event must be legal. `call` is the model call that it begins or ends, if any."""
         if self.brief is not None and not self.outcome:
             self.seconds += event.elapsed - (self._last_elapsed or event.elapsed)
             self._last_elapsed = event.elapsed
         match event:
             case events.ModelCalled():
-                self.open_hold, self.turns = event, event.turn
+                self.turns = event.turn
                 self.activity = _ACTIVITIES.get(event.purpose, self.activity)
-            case events.ModelReplied():
-                self._replied(event)
+            case events.ModelReplied() if call:
+                self._replied(call, event)
             case events.ToolStarted():
-                self.calls[event.call_id].started_as = event.effect
-                self.activity = event.tool
+                self._started(self.calls[event.call_id], event)
             case events.ToolEnded():
                 self._answered(self.calls[event.call_id], event)
             case events.Briefed() if self.brief is None:
@@ -134,30 +148,50 @@ class WorkerState:
                 self.notes.append(event.text)
                 self.inputs = event.inputs
             case events.Noted():
-                self.notes.append(event.text)
-                if event.kind == "rejected":
-                    self.rejections += 1
-                    self.claim = None
+                self._noted(event)
             case events.Waiting():
                 self.activity = f"waiting for {_WAITS.get(event.on, event.on)}"
                 self.outage = event.reason or self.outage
             case events.Compacted():
-                changed = event.reason in ("tools_changed", "history_refused")
-                self.conversation = Conversation() if changed else self.conversation.afresh()
-                self.summary, self.calls, self.budget_told = event.summary, {}, None
-                self.notes = [note for note in self.notes if note not in self.instructions]
+                self._restarted(event)
             case events.WorkerKilled():
-                self.kills += not event.host_lost
+                self.setbacks.kills += not event.host_lost
                 self.activity = "killed"
+                if event.preparing in self.calls:
+                    self.calls[event.preparing].processes_lost += 1
+            case events.CancelAsked():
+                self.cancel_asked = True
             case events.WorkerEnded():
                 self.outcome, self.activity = event, event.stop_reason
+                self.cancel_asked &= event.status not in ("cancelled", "completed")
 
-    def _replied(self, event: events.ModelReplied) -> None:
-        assert self.open_hold
-        hold, self.open_hold = self.open_hold, None
+    def _noted(self, event: events.Noted) -> None:
+        if not (event.warned_of and event.text in self.notes):
+            self.notes.append(event.text)
+        if event.warned_of:
+            self.setbacks.warned_of.add(event.warned_of)
+        elif event.kind == "stuck":
+            self.loops.warning_due = None
+        elif event.kind == "rejected":
+            self.setbacks.rejections += 1
+            self.claim = None
+            self.repeats.forget()
+
+    def _restarted(self, event: events.Compacted) -> None:
+        fruitless = event.reason == "history_refused" and self.conversation.exchanges == 1
+        self.setbacks.fruitless_restarts = (self.setbacks.fruitless_restarts + 1) * fruitless
+        changed = event.reason in ("tools_changed", "history_refused")
+        self.conversation = Conversation() if changed else self.conversation.afresh()
+        self.summary, self.calls = event.summary, {}
+        self.budget_told = self.summary_tried_in = None
+        self.repeats.forget()  # It can no longer see the results that it was given.
+
+    def _replied(self, hold: events.ModelCalled, event: events.ModelReplied) -> None:
         purpose, said = hold.purpose, text_of(event.content)
         if purpose != "renewal":
             self.outage = event.error if event.retryable else None
+        if purpose == "summary":
+            self.summary_tried_in = self.exchanges
         if event.usage.prompt > event.usage.input:
             self.cached_at = hold.at
         if purpose == "wrap_up" and event.kept:
@@ -169,8 +203,13 @@ class WorkerState:
             self.findings.append(f"Said: {shorten(said, 4 * _LONGEST_FINDING)}")
         if event.stop_reason == "max_tokens" and not event.error:  # A loop needs no more room.
             self.cut_at, self.cuts = max(self.cut_at, hold.max_tokens), self.cuts + 1
-        if not event.kept:
-            return
+        self.setbacks.replied(event)
+        if event.kept:
+            self._extend_conversation(hold, event, said)
+
+    def _extend_conversation(
+        self, hold: events.ModelCalled, event: events.ModelReplied, said: str
+    ) -> None:
         self.last_output = event.usage.output or max(self.last_output, self.cut_at)
         self.cut_at = self.cuts = 0
         self.room_for_thinking = hold.max_tokens * has_thinking(event.content)
@@ -186,22 +225,37 @@ class WorkerState:
             if b["type"] == "tool_use"
         }
         self.claim, self.last_words, self.last_said = None, None, said
-        if not self.calls and self.job.role in SUBMIT_TOOLS:
-            self.bad_submissions += 1
+        if not self.calls and self.agent.ends_by:
+            self.setbacks.bad_submissions += 1
         elif not self.calls:
             self.claim = said
             self.claims += 1
+
+    def _started(self, call: OpenCall, event: events.ToolStarted) -> None:
+        if not call.started_as:  # A read runs again if its process was lost.
+            changes = event.effect != "read"
+            self.repeats.started(event.fingerprint, polls=event.polls, changes=changes)
+        call.started_as, call.fingerprint = event.effect, event.fingerprint
+        self.activity = event.tool
 
     def _answered(self, call: OpenCall, event: events.ToolEnded) -> None:
         envelope = decode_envelope(event.result)
         call.result, call.failed = event.result, envelope.status != "success"
         self.seen |= event.seen
-        if call.tool != SUBMIT_TOOLS.get(self.job.role):
+        retry_at = None if event.retry_after is None else event.elapsed + event.retry_after
+        self.repeats.answered(call.tool, call.fingerprint, envelope, retry_at)
+        if call.started_as not in (None, "read"):
+            self.repeats.change_ended()
+        found = substance(envelope)
+        if event.watched:
+            arguments = msgspec.json.decode(call.arguments)
+            self.loops.observe(call.tool, arguments, found, call.failed, self.exchanges)
+        if call.tool != self.agent.ends_by:
             if envelope.status != "duplicate_call_blocked":
-                found = one_line(substance(envelope), _LONGEST_FINDING)
+                found = one_line(found, _LONGEST_FINDING)
                 self.findings.append(f"{envelope.query_summary} -> {found}")
         elif call.failed:
-            self.bad_submissions += 1
+            self.setbacks.bad_submissions += 1
         else:
             self.claim = call.arguments
 

@@ -7,24 +7,43 @@ import time
 from pathlib import Path
 
 from outlay.errors import JournalError
-from outlay.store.schema import MIGRATIONS
+from outlay.store.schema import MIGRATIONS, SAME_TABLES_SINCE
 
 _BUSY_SECONDS = 30
 
 
-def connect(path: Path | None) -> sqlite3.Connection:
+def connect(path: Path | None, *, brief: bool = False) -> sqlite3.Connection:
+    """A `brief` connection opens even on a full disk, where it keeps all others out."""
     if path:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Made first, so that it and SQLite's side files are never readable by others. Only if it
         # is new: closing a descriptor would drop the locks of this process's other connections.
         with contextlib.suppress(FileExistsError):
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+    try:
+        return _open(path, alone=False)
+    except sqlite3.OperationalError as error:
+        if not brief or is_busy(error):
+            raise
+        return _open(path, alone=True)
+
+
+def is_busy(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+
+
+def _open(path: Path | None, *, alone: bool) -> sqlite3.Connection:
     connection = sqlite3.connect(path or ":memory:", _BUSY_SECONDS, isolation_level=None)
     try:
+        if alone:  # Sharing takes a side file, for which there is no room.
+            connection.execute("PRAGMA locking_mode = EXCLUSIVE")
         _use_wal(connection)
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA foreign_keys = ON")
-        _migrate(connection, path)
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+        readable = alone and SAME_TABLES_SINCE <= version < len(MIGRATIONS)
+        if version != len(MIGRATIONS) and not readable:
+            _migrate(connection, path)
     except BaseException:
         connection.close()
         raise
@@ -54,6 +73,6 @@ def _use_wal(connection: sqlite3.Connection) -> None:
             connection.execute("PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+            if not is_busy(error) or time.monotonic() > give_up:
                 raise
             time.sleep(0.01)

@@ -16,7 +16,7 @@ import anyio
 import anyio.lowlevel
 
 from outlay.errors import JournalError
-from outlay.store.connecting import connect
+from outlay.store.connecting import connect, is_busy
 from outlay_protocol.errors import OutlayError, UsageError
 
 T = TypeVar("T")
@@ -34,9 +34,9 @@ class _Job:
 
 
 class Database:
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, *, brief: bool = False) -> None:
         """With no path it lives in memory, where nothing blocks, and so has no thread."""
-        self.path = path
+        self.path, self._brief = path, brief
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._is_open = False
         self._durable = True
@@ -105,26 +105,33 @@ class Database:
     def _attempt(self, work: Callable[[list[_Job]], None], jobs: list[_Job]) -> None:
         try:
             work(jobs)
-        except (sqlite3.Error, OSError) as cause:
-            for job in jobs:
-                job.error = JournalError(
-                    f"The journal at {self.path or ':memory:'} can't be used ({cause}):"
-                    " make room or mend it, or point OUTLAY_HOME elsewhere."
-                )
         except Exception as error:
-            if len(jobs) == 1:
-                unreadable = isinstance(error, UnicodeEncodeError)
-                jobs[0].error = UsageError("That is not valid UTF-8.") if unreadable else error
-                return
             # One bad job must not fail the others, whose changes were rolled back with its own.
+            # A lock that was waited for in vain is no job's fault, and slow to wait for again.
+            if len(jobs) > 1 and not is_busy(error):
+                for job in jobs:
+                    job.error = None
+                    self._attempt(work, [job])
+                return
             for job in jobs:
-                job.error = None
-                self._attempt(work, [job])
+                job.error = self._explained(error)
+
+    def _explained(self, error: Exception) -> Exception:
+        if isinstance(error, UnicodeEncodeError):
+            return UsageError("That is not valid UTF-8.")
+        if isinstance(error, sqlite3.ProgrammingError | sqlite3.DataError | OverflowError):
+            return UsageError(f"The journal can't take that value ({error}).")
+        if isinstance(error, sqlite3.Error | OSError):
+            return JournalError(
+                f"The journal at {self.path or ':memory:'} can't be used ({error}):"
+                " make room or mend it, or point OUTLAY_HOME elsewhere."
+            )
+        return error
 
     def _do_alone(self, jobs: list[_Job]) -> None:
         (job,) = jobs
         if job.kind == "open":
-            self._connection = connect(self.path)
+            self._connection = connect(self.path, brief=self._brief)
         elif job.kind == "read":
             job.value = job.operation(self._connection)
         elif hasattr(self, "_connection"):

@@ -1,19 +1,12 @@
 """The top of the ledger, shared by every process: each tenant's holds, and its spend by UTC day.
 
-A worker has at most one hold. It counts towards the day on which it was taken.
+A hold counts towards the day on which it was taken. Its name is in the column `worker`, as in
+format 1, so that a process of that format can finish its runs during an upgrade.
 """
 
 import sqlite3
-import time
 
-
-def today() -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(time.time()))
-
-
-def period(per: str) -> str:
-    """The prefix that the days of the current day or month share."""
-    return today() if per == "day" else today()[:7]
+from outlay.money.caps import period, today
 
 
 def totals(connection: sqlite3.Connection, tenant: str, per: str) -> tuple[int, int]:
@@ -27,18 +20,25 @@ def totals(connection: sqlite3.Connection, tenant: str, per: str) -> tuple[int, 
 
 
 def place(
-    connection: sqlite3.Connection, tenant: str, run: str, worker: str, amount: int, *, sent: bool
+    connection: sqlite3.Connection, tenant: str, run: str, hold: str, amount: int, *, sent: bool
 ) -> None:
+    row = run, hold, tenant, today(), amount, sent
+    connection.execute("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
+def take_up(
+    connection: sqlite3.Connection, run: str, reserved: str, hold: str, amount: int
+) -> None:
+    """Turn what was set aside into the hold of a call that may now leave."""
     connection.execute(
-        "INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?)"
-        " ON CONFLICT DO UPDATE SET nano_usd = excluded.nano_usd, sent = excluded.sent",
-        (run, worker, tenant, today(), amount, sent),
+        "UPDATE holds SET worker = ?, nano_usd = ?, sent = 1 WHERE run = ? AND worker = ?",
+        (hold, amount, run, reserved),
     )
 
 
-def settle(connection: sqlite3.Connection, run: str, worker: str, cost: int) -> None:
+def settle(connection: sqlite3.Connection, run: str, name: str, cost: int) -> None:
     """Does nothing if the hold is gone, so that a crash and its resume charge once between them."""
-    key = (run, worker)
+    key = (run, name)
     hold = connection.execute(
         "SELECT tenant, day FROM holds WHERE run = ? AND worker = ?", key
     ).fetchone()
@@ -57,5 +57,5 @@ def settle(connection: sqlite3.Connection, run: str, worker: str, cost: int) -> 
 def abandon(connection: sqlite3.Connection, run: str) -> None:
     """Charge the worst case for each request that may have left."""
     rows = connection.execute("SELECT worker, nano_usd * sent FROM holds WHERE run = ?", (run,))
-    for worker, cost in rows.fetchall():
-        settle(connection, run, worker, cost)
+    for name, cost in rows.fetchall():
+        settle(connection, run, name, cost)

@@ -2,29 +2,36 @@
 
 import sqlite3
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
-from outlay.errors import Conflict, UnknownRun
+from outlay.errors import Conflict, JournalError, UnknownRun
 from outlay.events import AnyEvent, RunStarted, decode
+from outlay.model.redaction import Redactor
+from outlay.state.phases import IllegalEvent
 from outlay.state.run import RunState
+from outlay.store import pruning, tenant_limits
 from outlay.store.database import Database
 from outlay.store.home import home
 from outlay.store.mail import Mail
 from outlay.store.owners import Owners, disown
-from outlay.store.run_log import RunLog
+from outlay.store.run_log import RunLog, insert_events
 from outlay.store.tenants import Tenants
 from outlay.store.tokens import Tokens
 from outlay_protocol.budget import NANO
 from outlay_protocol.errors import UsageError
 from outlay_protocol.result import Result, Status, StopReason
+from outlay_protocol.text import one_line
 
 MEMORY = ":memory:"
 _PAGE = 500
-_COLUMNS = "id, tenant, task, created, status, stop_reason, limit_nano_usd, spent_nano_usd, service"
+_COLUMNS = (
+    "owner, limit_nano_usd, spent_nano_usd, id, tenant, task, created, status, stop_reason, service"
+)
 
 Standing = Status | Literal["running", "parked", "interrupted"]
 
@@ -45,20 +52,28 @@ class RunRecord(msgspec.Struct, frozen=True):
 class Journal:
     """Use as an async context manager. The default path is in `OUTLAY_HOME`."""
 
-    def __init__(self, path: str | Path | None = None) -> None:
+    def __init__(self, path: str | Path | None = None, *, brief: bool = False) -> None:
+        """A `brief` one is for reading or pruning and then closing, which a full disk allows."""
         self.path = None if path == MEMORY else Path(path or home() / "journal.db").resolve()
-        self.database = Database(self.path)
-        self.owners = Owners(self.path)
-        self.tenants = Tenants(self.database, self.owners)
-        self.mail = Mail(self.database)
-        self.tokens = Tokens(self.database)
+        self.redactor = Redactor()
+        self._database, self._brief = Database(self.path, brief=brief), brief
+        self._owners = Owners(self._database)
+        self.tenants = Tenants(self._database, self._owners)
+        self.mail = Mail(self._database, self.redactor)
+        self.tokens = Tokens(self._database)
 
     async def __aenter__(self) -> Self:
-        await self.database.open()
+        await self._database.open()
+        if self.path and not self._brief:
+            pruning.keep_room(self.path)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.database.aclose()
+        await self._database.aclose()
+
+    async def check(self) -> None:
+        """Raise `JournalError` if it can't be read."""
+        await self._database.read(lambda c: c.execute("PRAGMA user_version").fetchone())
 
     async def runs(
         self, *, tenant: str | None = None, limit: int = 100, before: float | None = None
@@ -77,7 +92,8 @@ class Journal:
         return found[0]
 
     async def with_key(self, tenant: str, idempotency_key: str) -> RunRecord | None:
-        found = await self._records("tenant = ? AND idempotency_key = ?", (tenant, idempotency_key))
+        key = self.redactor.text(idempotency_key)
+        found = await self._records("tenant = ? AND idempotency_key = ?", (tenant, key))
         return found[0] if found else None
 
     async def resumable(self, service: str) -> list[RunRecord]:
@@ -91,10 +107,11 @@ class Journal:
 
     async def result(self, run_id: str) -> Result | None:
         """None until the run has ended."""
-        row = await self.database.read(
+        row = await self._database.read(
             lambda c: c.execute("SELECT result FROM runs WHERE id = ?", (run_id,)).fetchone()
         )
-        return msgspec.json.decode(row[0], type=Result) if row and row[0] else None
+        with _intact(run_id, "The result"):
+            return msgspec.json.decode(row[0], type=Result) if row and row[0] else None
 
     async def events(self, run_id: str, after: int = 0) -> AsyncIterator[AnyEvent]:
         """Those stored so far whose `seq` is above `after`."""
@@ -104,17 +121,27 @@ class Journal:
             after = page[-1].seq
 
     async def page(self, run_id: str, after: int, most: int = _PAGE) -> list[AnyEvent]:
-        query = "SELECT body FROM events WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
-        return await self.database.read(
-            lambda c: [decode(body) for (body,) in c.execute(query, (run_id, after, most))]
-        )
+        def select(connection: sqlite3.Connection) -> list[AnyEvent]:
+            query = "SELECT seq, body FROM events WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
+            page = []
+            for due, (seq, body) in enumerate(
+                connection.execute(query, (run_id, after, most)), after + 1
+            ):
+                with _intact(run_id, f"Event {due}"):
+                    page.append(decode(body))
+                    if not due == seq == page[-1].seq:
+                        raise ValueError("it is missing")
+            return page
+
+        return await self._database.read(select)
 
     async def state(self, run_id: str) -> RunState:
         await self.record(run_id)
-        page = await self.page(run_id, 0)
-        state = RunState.replay(page)
-        while page := await self.page(run_id, state.seq):
-            for event in page:
+        first = await self.page(run_id, 0, 1)
+        with _intact(run_id, "Event 1"):
+            state = RunState.replay(first)
+        async for event in self.events(run_id, 1):
+            with _intact(run_id, f"Event {event.seq}"):
                 state.apply(event)
         return state
 
@@ -122,39 +149,37 @@ class Journal:
         """Forget the runs that have been still for this many seconds. Tenants' spend stays."""
         if not older_than >= 0:
             raise UsageError(f"older_than must be zero or more seconds, not {older_than!r}.")
+        return await pruning.prune(self._database, self._owners, time.time() - older_than)
 
-        def delete(connection: sqlite3.Connection) -> int:
-            self.owners.bury_dead(connection)
-            return connection.execute(
-                "DELETE FROM runs WHERE owner IS NULL AND status NOT IN ('waiting', 'parked')"
-                " AND updated <= ?",
-                (time.time() - older_than,),
-            ).rowcount
-
-        if count := await self.database.write(delete):
-            await self.database.read(lambda connection: connection.execute("VACUUM").close())
-        return count
+    def new_owner(self) -> AbstractContextManager[str]:
+        """A name under which to own runs. They are set free once the block or the process ends."""
+        return self._owners.register()
 
     async def create(
         self, started: RunStarted, owner: str, service: str | None, idempotency_key: str | None
-    ) -> RunLog:
+    ) -> tuple[RunStarted, RunLog]:
+        """Returns the event as it was stored, and the log for those that follow."""
+        started, body = self.redactor.scrubbed(started)
+        key = idempotency_key and self.redactor.text(idempotency_key)
         run, tenant, now = started.run_id, started.tenant, started.at
-        log = RunLog(self.database, run, tenant, started.seq)
+        log = RunLog(self._database, self._owners, run, tenant, started.seq)
 
         def insert(connection: sqlite3.Connection) -> None:
             query = "SELECT 1 FROM runs WHERE tenant = ? AND idempotency_key = ?"
-            if connection.execute(query, (tenant, idempotency_key)).fetchone():
+            if connection.execute(query, (tenant, key)).fetchone():
                 raise Conflict("A run was already started with this idempotency key.")
-            self.tenants.admit(connection, tenant, new=True, sharing=bool(started.settings.nats))
+            sharing = bool(started.settings.nats)
+            found = tenant_limits.admit(connection, self._owners, tenant, new=True, sharing=sharing)
+            log.tenant_is_capped = found.usd is not None
             connection.execute(
                 "INSERT INTO runs (id, tenant, task, created, updated, status, owner, service,"
                 " idempotency_key) VALUES (?, ?, ?, ?, ?, 'running', ?, ?, ?)",
-                (run, tenant, started.task, now, now, owner, service, idempotency_key),
+                (run, tenant, started.task, now, now, owner, service, key),
             )
-            log.insert(connection, [started])
+            insert_events(connection, run, tenant, [(started, body)])
 
-        await self.database.write(insert)
-        return log
+        await self._database.write(insert)
+        return started, log
 
     async def claim(
         self, run_id: str, owner: str, *, to_run: bool = True, sharing: bool = False
@@ -162,19 +187,19 @@ class Journal:
         """Become the run's one owner, until it ends or is released."""
 
         def take(connection: sqlite3.Connection) -> None:
-            self.owners.bury_dead(connection)
+            self._owners.bury_dead(connection)
             row = connection.execute(
                 "SELECT owner, tenant FROM runs WHERE id = ?", (run_id,)
             ).fetchone()
             if not row:
                 raise UnknownRun(f"There is no run {run_id!r}: see `outlay runs`.")
             if row[0]:
-                raise Conflict(f"Run {run_id} is running already: wait for it, or cancel it.")
+                raise _running(run_id)
             if to_run:
-                self.tenants.admit(connection, row[1], new=False, sharing=sharing)
+                tenant_limits.admit(connection, self._owners, row[1], new=False, sharing=sharing)
             connection.execute("UPDATE runs SET owner = ? WHERE id = ?", (owner, run_id))
 
-        await self.database.write(take)
+        await self._database.write(take)
 
     async def release(self, run_id: str, owner: str) -> None:
         def let_go(connection: sqlite3.Connection) -> None:
@@ -182,18 +207,48 @@ class Journal:
             if connection.execute(query, (run_id, owner)).fetchone():
                 disown(connection, run_id)
 
-        await self.database.write(let_go)
+        await self._database.write(let_go)
+
+    @asynccontextmanager
+    async def kept_still(self, run_id: str) -> AsyncIterator[None]:
+        """Keep anyone from resuming the run. Raises `Conflict` if it is running."""
+        with ExitStack() as stack:
+            try:
+                await self.claim(run_id, stack.enter_context(self.new_owner()), to_run=False)
+            except JournalError:  # While nothing can be written, nobody can resume it either.
+                if (await self.record(run_id)).status == "running":
+                    raise _running(run_id) from None
+            yield
 
     def log_of(self, state: RunState) -> RunLog:
-        return RunLog(self.database, state.id, state.tenant, state.seq)
+        return RunLog(self._database, self._owners, state.id, state.tenant, state.seq)
 
     async def _records(self, where: str, values: tuple[object, ...]) -> list[RunRecord]:
         def select(connection: sqlite3.Connection) -> list[RunRecord]:
-            self.owners.bury_dead(connection)
             rows = connection.execute(f"SELECT {_COLUMNS} FROM runs WHERE {where}", values)
-            return [
-                RunRecord(run, tenant, task, created, status, reason, cap / NANO, spent / NANO, by)
-                for run, tenant, task, created, status, reason, cap, spent, by in rows
-            ]
+            return [self._record(*row) for row in rows]
 
-        return await self.database.write(select, durable=False)
+        return await self._owners.after_burying(select)
+
+    def _record(self, owner: str | None, limit: int, spent: int, *rest: Any) -> RunRecord:
+        run, tenant, task, created, status, reason, service = rest
+        if status == "running" and not (owner and self._owners.alive(owner)):
+            status = "interrupted"  # There was no room to say so.
+        return RunRecord(
+            run, tenant, task, created, status, reason, limit / NANO, spent / NANO, service
+        )
+
+
+def _running(run_id: str) -> Conflict:
+    return Conflict(f"Run {run_id} is running already: wait for it, or cancel it.")
+
+
+@contextmanager
+def _intact(run_id: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, RecursionError, IllegalEvent) as error:
+        raise JournalError(
+            f"{what} of run {run_id} is damaged ({one_line(str(error), 200)}), so that run can't"
+            " be read. Restore the journal from a backup, or start the task again."
+        ) from error

@@ -7,19 +7,26 @@ import msgspec
 
 from outlay.concurrency import Pulse
 from outlay.errors import Conflict
+from outlay.model.redaction import Redactor
 from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.commands import Command, Decide
 from outlay.store.database import Database
 
 
 class Mail:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, redactor: Redactor) -> None:
+        self._database, self._redactor = database, redactor
         self.posted = Pulse()
 
-    async def send(self, run_id: str, command: Command) -> None:
-        await self._database.write(lambda connection: _post(connection, run_id, command))
+    async def send(self, run_id: str, command: Command) -> int:
+        """Returns the letter's id."""
+        letter = await self._database.write(lambda c: self._post(c, run_id, command))
         self.posted.send()
+        return letter
+
+    async def is_waiting(self, letter: int) -> bool:
+        query = "SELECT 1 FROM inbox WHERE id = ?"
+        return bool(await self._database.read(lambda c: c.execute(query, (letter,)).fetchone()))
 
     async def approvals(
         self, *, tenant: str | None = None, run_id: str | None = None
@@ -51,7 +58,7 @@ class Mail:
             if decision.approved and row[1] <= time.time():
                 raise Conflict(f"The request {approval} has expired, and so is denied.")
             connection.execute("UPDATE approvals SET decided = 1 WHERE id = ?", (approval,))
-            _post(connection, row[0], Decide(approval, decision))
+            self._post(connection, row[0], Decide(approval, decision))
             return str(row[0])
 
         run_id = await self._database.write(record)
@@ -75,8 +82,7 @@ class Mail:
             lambda connection: connection.execute("DELETE FROM inbox WHERE id = ?", (letter,))
         )
 
-
-def _post(connection: sqlite3.Connection, run_id: str, command: Command) -> None:
-    connection.execute(
-        "INSERT INTO inbox (run, command) VALUES (?, ?)", (run_id, msgspec.json.encode(command))
-    )
+    def _post(self, connection: sqlite3.Connection, run_id: str, command: Command) -> int:
+        _, body = self._redactor.aware_of(command).scrubbed(command)
+        query = "INSERT INTO inbox (run, command) VALUES (?, ?)"
+        return connection.execute(query, (run_id, body)).lastrowid or 0

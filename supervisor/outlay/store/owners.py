@@ -10,14 +10,15 @@ import secrets
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from outlay.errors import JournalError
 from outlay.store import holds
+from outlay.store.database import Database, Operation, T
 
 
 class Owners:
-    def __init__(self, journal: Path | None) -> None:
+    def __init__(self, database: Database) -> None:
+        self._database, journal = database, database.path
         self._folder = journal and journal.with_name(f"{journal.name}-owners")
         self._here: set[str] = set()
 
@@ -55,6 +56,18 @@ class Owners:
                 runs = connection.execute("SELECT id FROM runs WHERE owner = ?", (owner,))
                 for (run,) in runs.fetchall():
                     disown(connection, run)
+
+    async def after_burying(self, select: Operation[T]) -> T:
+        """Read with the dead owners' runs set free, or as they stand if nothing can be written."""
+
+        def bury_and_select(connection: sqlite3.Connection) -> T:
+            self.bury_dead(connection)
+            return select(connection)
+
+        try:
+            return await self._database.write(bury_and_select, durable=False)
+        except JournalError:
+            return await self._database.read(select)
 
     def _lock(self, owner: str) -> int | None:
         if not self._folder:

@@ -1,96 +1,116 @@
 """Appends one run's events, and keeps the tables that are derived from them in step."""
 
 import sqlite3
-from collections.abc import Callable
-from typing import TypeVar
 
 import msgspec
 
 from outlay import events
 from outlay.errors import JournalError
+from outlay.money.caps import Grant
 from outlay.spec.commands import Cancel
-from outlay.store import holds, tenants
-from outlay.store.database import Database
-from outlay.store.owners import disown
+from outlay.store import holds, tenant_limits
+from outlay.store.database import Database, Operation, T
+from outlay.store.owners import Owners, disown
 from outlay_protocol.budget import nano_dollars
+from outlay_protocol.errors import OutlayError
 
-T = TypeVar("T")
+Encoded = tuple[events.AnyEvent, bytes]
 
 
 class RunLog:
-    def __init__(self, database: Database, run_id: str, tenant: str, stored: int = 0) -> None:
-        self._database, self._run, self._tenant = database, run_id, tenant
-        self._unwritten: list[events.AnyEvent] = []
+    def __init__(
+        self, database: Database, owners: Owners, run_id: str, tenant: str, stored: int = 0
+    ) -> None:
+        self._database, self._owners, self._run, self._tenant = database, owners, run_id, tenant
+        self._unwritten: list[Encoded] = []
+        self._unwanted: list[str] = []
         self.appended = self.stored = stored
         self.failure: JournalError | None = None
         # As of the last write:
         self.tenant_is_capped = True
         self.tenant_warning: str | None = None
 
-    def append(self, event: events.AnyEvent) -> None:
-        self._unwritten.append(event)
+    def append(self, event: events.AnyEvent, body: bytes) -> None:
+        self._unwritten.append((event, body))
         self.appended = event.seq
 
     async def commit(self, *, durable: bool = True) -> None:
         """Return once every event so far is stored."""
         if self.stored < self.appended or self.failure:
-            await self.write(lambda _: None, durable=durable)
+            await self._write(lambda _: None, durable=durable)
 
-    async def write(self, then: Callable[[sqlite3.Connection], T], *, durable: bool = True) -> T:
+    async def reserve(self, name: str, least: int, most: int) -> Grant:
+        """Set nano-dollars of the tenant's cap aside, for a `ModelCalled` to take up by name."""
+        terms = self._owners, self._tenant, self._run, name, least, most
+        return await self._write(lambda c: tenant_limits.reserve(c, *terms), durable=False)
+
+    def release(self, name: str) -> None:
+        """Give back, with the next write, what was set aside and not taken up."""
+        self._unwanted.append(name)
+
+    async def _write(self, then: Operation[T], *, durable: bool) -> T:
         """Write the waiting events and do one more thing, in one transaction."""
         batch, self._unwritten, last = self._unwritten, [], self.appended
+        unwanted, self._unwanted = self._unwanted, []
 
         def operation(connection: sqlite3.Connection) -> T:
             newest = connection.execute("SELECT max(seq) FROM events WHERE run = ?", (self._run,))
             if newest.fetchone() != (last - len(batch),):  # Going on would leave a hole.
                 raise self.failure or JournalError("The journal has lost some of the run's events.")
-            self.insert(connection, batch)
+            for name in unwanted:
+                holds.settle(connection, self._run, name, 0)
+            insert_events(connection, self._run, self._tenant, batch)
+            self.tenant_is_capped, warning = tenant_limits.standing(connection, self._tenant)
+            self.tenant_warning = warning or self.tenant_warning
             return then(connection)
 
         try:
             value = await self._database.write(operation, durable=durable)
-        except JournalError as error:
-            self.failure = self.failure or error
+        except OutlayError as error:
+            self.failure = self.failure or JournalError(str(error))
             raise self.failure from None
         self.stored = max(self.stored, last)
         return value
 
-    def insert(self, connection: sqlite3.Connection, batch: list[events.AnyEvent]) -> None:
-        rows = [(self._run, event.seq, events.encode(event)) for event in batch]
-        connection.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
-        for event in batch:
-            self._derive(connection, event)
-        self.tenant_is_capped, warning = tenants.standing(connection, self._tenant)
-        self.tenant_warning = warning or self.tenant_warning
 
-    def _derive(self, connection: sqlite3.Connection, event: events.AnyEvent) -> None:
-        match event:
-            case events.ModelCalled(worker=worker, held=held):
-                holds.place(connection, self._tenant, self._run, worker, held.nano_usd, sent=True)
-            case events.ModelReplied():
-                holds.settle(connection, self._run, event.worker, event.cost.nano_usd)
-            case events.ApprovalRequested(request=request):
-                connection.execute(
-                    "INSERT INTO approvals (id, run, expires, request) VALUES (?, ?, ?, ?)",
-                    (request.id, self._run, request.expires, msgspec.json.encode(request)),
-                )
-            case events.ApprovalDecided():
-                connection.execute("DELETE FROM approvals WHERE id = ?", (event.approval,))
-            case events.RunStarted() | events.RunResumed():
-                connection.execute(
-                    "UPDATE runs SET status = 'running', stop_reason = NULL, result = NULL,"
-                    " updated = ?, limit_nano_usd = ? WHERE id = ?",
-                    (event.at, nano_dollars(event.budget.usd), self._run),
-                )
-            case events.RunEnded(result=result):
-                status = "parked" if event.parked else result.status
-                connection.execute(
-                    "UPDATE runs SET status = ?, stop_reason = ?, result = ?, updated = ?"
-                    " WHERE id = ?",
-                    (status, result.stop_reason, msgspec.json.encode(result), event.at, self._run),
-                )
-                # A cancel that came too late must not end a later resume.
-                if status not in ("parked", "waiting"):
-                    late = (self._run, msgspec.json.encode(Cancel()))
-                    connection.execute("DELETE FROM inbox WHERE run = ? AND command = ?", late)
-                disown(connection, self._run)
+def insert_events(
+    connection: sqlite3.Connection, run: str, tenant: str, batch: list[Encoded]
+) -> None:
+    rows = [(run, event.seq, body) for event, body in batch]
+    connection.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
+    for event, _ in batch:
+        _derive(connection, run, tenant, event)
+
+
+def _derive(connection: sqlite3.Connection, run: str, tenant: str, event: events.AnyEvent) -> None:
+    match event:
+        case events.ModelCalled(reserved=str(reserved)):
+            holds.take_up(connection, run, reserved, str(event.seq), event.held.nano_usd)
+        case events.ModelCalled():
+            holds.place(connection, tenant, run, str(event.seq), event.held.nano_usd, sent=True)
+        case events.ModelReplied():
+            holds.settle(connection, run, str(event.hold), event.cost.nano_usd)
+        case events.ApprovalRequested(request=request):
+            connection.execute(
+                "INSERT INTO approvals (id, run, expires, request) VALUES (?, ?, ?, ?)",
+                (request.id, run, request.expires, msgspec.json.encode(request)),
+            )
+        case events.ApprovalDecided():
+            connection.execute("DELETE FROM approvals WHERE id = ?", (event.approval,))
+        case events.RunStarted() | events.RunResumed():
+            connection.execute(
+                "UPDATE runs SET status = 'running', stop_reason = NULL, result = NULL,"
+                " updated = ?, limit_nano_usd = ? WHERE id = ?",
+                (event.at, nano_dollars(event.budget.usd), run),
+            )
+        case events.RunEnded(result=result):
+            status = "parked" if event.parked else result.status
+            connection.execute(
+                "UPDATE runs SET status = ?, stop_reason = ?, result = ?, updated = ? WHERE id = ?",
+                (status, result.stop_reason, msgspec.json.encode(result), event.at, run),
+            )
+            # A cancel that came too late must not end a later resume.
+            if status not in ("parked", "waiting"):
+                late = (run, msgspec.json.encode(Cancel()))
+                connection.execute("DELETE FROM inbox WHERE run = ? AND command = ?", late)
+            disown(connection, run)

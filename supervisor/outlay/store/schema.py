@@ -76,3 +76,6 @@ MIGRATIONS = [
     # The tables stay. Events have new kinds and fields, which an older Outlay can't read.
     "",
 ]
+
+SAME_TABLES_SINCE = 1
+"""A journal of this format or later can be read even if there is no room to migrate it."""

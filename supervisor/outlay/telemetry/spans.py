@@ -112,9 +112,9 @@ class RunTrace:
 
     def _worker(self, name: str) -> Span:
         if name not in self._workers:
-            job = self._state.workers[name].job
+            worker = self._state.workers[name]
+            job, operation = worker.job, worker.agent.operation
             parent = self._worker(job.parent) if job.parent else self._root
-            operation = "plan" if job.role == "planner" else "invoke_agent"
             agent = name.replace("(", "").replace(")", "")
             attributes = {
                 "gen_ai.operation.name": operation,

@@ -13,6 +13,7 @@ import msgspec
 from outlay import events
 from outlay.engine.books.stops import EXPLANATIONS
 from outlay.model.request import text_of
+from outlay.spec.agents import Role
 from outlay.state.worker import substance
 from outlay.telemetry.providers import trace_link
 from outlay_protocol.budget import Amount, Limits
@@ -69,7 +70,7 @@ class WorkerEntry(Entry):
 
 
 class Joined(WorkerEntry):
-    role: events.Role
+    role: Role
     goal: str
     parent: str | None
     after: list[str]

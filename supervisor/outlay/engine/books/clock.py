@@ -1,37 +1,42 @@
-"""A run's running time, which stands still while only a person could move the run on."""
+"""A run's running time. It stands still while only a person could move the run on, and while
+the process is suspended.
+"""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import anyio
 
+_PRECISION = 1e-6
+
 
 class Clock:
-    def __init__(self, elapsed: float) -> None:
-        """It starts stopped, for the reason "queued"."""
+    def __init__(self, elapsed: float, suspended: Callable[[], float] = lambda: 0.0) -> None:
+        """It starts stopped, for the reason "queued". `suspended` is a running total of seconds."""
+        self.suspended = suspended
         self._elapsed = elapsed
-        self._running_since: float | None = None
+        self._zero: float | None = None
+        """While it runs, the waking time at which it would have read 0."""
         self._reasons = {"queued"}
         self._alarms: dict[anyio.CancelScope, float] = {}
+        self._until_next_alarm = anyio.CancelScope()
 
     def now(self) -> float:
-        if self._running_since is None:
-            return self._elapsed
-        return self._elapsed + anyio.current_time() - self._running_since
+        if self._zero is not None:
+            self._elapsed = max(self._elapsed, self._waking_time() - self._zero)
+        return self._elapsed
 
     def unix_time_of(self, elapsed: float) -> float:
         return time.time() + elapsed - self.now()
 
     def set_stopped(self, reason: str, stopped: bool) -> None:
-        if stopped == (reason in self._reasons):
-            return
-        self._elapsed = self.now()
-        self._reasons ^= {reason}
-        self._running_since = None if self._reasons else anyio.current_time()
-        for scope, elapsed in self._alarms.items():
-            scope.deadline = self._deadline(elapsed)
+        if stopped != (reason in self._reasons):
+            now = self.now()
+            self._reasons ^= {reason}
+            self._zero = None if self._reasons else self._waking_time() - now
+            self._ring()
 
     @contextmanager
     def stopped(self, reason: str) -> Iterator[None]:
@@ -43,14 +48,31 @@ class Clock:
 
     @contextmanager
     def move_on_at(self, elapsed: float) -> Iterator[anyio.CancelScope]:
-        with anyio.CancelScope(deadline=self._deadline(elapsed)) as scope:
+        """It needs `keep_time` to be running."""
+        with anyio.CancelScope() as scope:
             self._alarms[scope] = elapsed
+            self._ring()
             try:
                 yield scope
             finally:
                 del self._alarms[scope]
 
-    def _deadline(self, elapsed: float) -> float:
-        if self._running_since is None:
-            return math.inf
-        return self._running_since + elapsed - self._elapsed
+    async def keep_time(self) -> None:
+        # A scope's own deadline would fire on waking, before the suspension could be allowed for.
+        while True:
+            with anyio.CancelScope() as self._until_next_alarm:
+                self._ring()
+                await anyio.sleep_forever()
+
+    def _ring(self) -> None:
+        now, soonest = self.now(), math.inf
+        for scope, elapsed in self._alarms.items() if self._zero is not None else ():
+            if elapsed - now < _PRECISION:
+                self._elapsed = max(self._elapsed, elapsed)
+                scope.cancel()
+            else:
+                soonest = min(soonest, elapsed)
+        self._until_next_alarm.deadline = anyio.current_time() + soonest - now
+
+    def _waking_time(self) -> float:
+        return anyio.current_time() - self.suspended()

@@ -2,13 +2,14 @@
 
 from outlay import events
 from outlay.engine.books.interruptions import cut_short
+from outlay.engine.books.meter import forfeit_holds
 from outlay.engine.books.recorder import Recorder
-from outlay.engine.books.stops import EXPLANATIONS, LIMITS, Blocked, Stop
+from outlay.engine.books.stops import EXPLANATIONS, Blocked, Stop
 from outlay.spec.approvals import Decision
 from outlay.state.digest import digest
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
-from outlay_protocol.result import Status
+from outlay_protocol.result import LIMITS, Status
 
 
 def end_worker(recorder: Recorder, worker: WorkerState, stop: Stop | None) -> None:
@@ -43,12 +44,7 @@ def outcome_of(state: RunState, worker: WorkerState, stop: Stop | None) -> event
 
 
 def tie_up(recorder: Recorder, worker: WorkerState) -> None:
-    """Account for whatever was in flight. Reads stay open, since they can safely run again."""
-    if hold := worker.open_hold:
-        error = "The supervisor stopped before the reply was recorded."
-        recorder.emit(
-            events.ModelReplied(worker.id, hold.seq, hold.held, hold.held.nano_usd, error=error)
-        )
+    """Answer the changes that were cut short. Reads stay open, since they can safely run again."""
     for call in worker.unanswered:
         if call.started_as not in (None, "read"):
             result = cut_short(call, "interrupted", "This call was interrupted.").encode()
@@ -71,6 +67,7 @@ def reclaim(recorder: Recorder, worker: WorkerState) -> None:
 
 def close_books(recorder: Recorder) -> None:
     """Leave nothing held or handed out. Children were hired later, so they go first."""
+    forfeit_holds(recorder)
     for worker in reversed(recorder.state.workers.values()):
         tie_up(recorder, worker)
         reclaim(recorder, worker)

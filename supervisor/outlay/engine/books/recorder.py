@@ -3,16 +3,19 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import anyio
 
 from outlay import events
 from outlay.concurrency import Pulse
 from outlay.engine.books.clock import Clock
+from outlay.model.redaction import Redactor
+from outlay.money.caps import WARN_AT
 from outlay.state.run import RunState
 from outlay.store.run_log import RunLog
-from outlay.store.tenants import WARN_AT
 
+E = TypeVar("E", bound=events.AnyEvent)
 Listener = Callable[[events.AnyEvent], None]
 
 _COMMIT_DELAY = 0.2
@@ -20,16 +23,25 @@ _log = logging.getLogger("outlay")
 
 
 class Recorder:
-    def __init__(self, state: RunState, log: RunLog, listeners: Sequence[Listener] = ()) -> None:
-        self.state, self.log, self._listeners = state, log, listeners
-        self.clock = Clock(state.elapsed)
+    def __init__(
+        self,
+        state: RunState,
+        log: RunLog,
+        redactor: Redactor,
+        clock: Clock,
+        listeners: Sequence[Listener] = (),
+    ) -> None:
+        self.state, self.log, self.clock = state, log, clock
+        self.redactor, self._listeners = redactor, listeners
         self.changed = Pulse()
         self.committed = Pulse()
 
-    def emit(self, event: events.AnyEvent) -> None:
+    def emit(self, event: E) -> E:
+        """Returns the event as the run has it, with any key in it masked."""
         event.seq, event.at, event.elapsed = self.state.seq + 1, time.time(), self.clock.now()
+        event, body = self.redactor.scrubbed(event)
         self.state.apply(event)
-        self.log.append(event)
+        self.log.append(event, body)
         for listener in self._listeners:
             try:
                 listener(event)
@@ -38,6 +50,7 @@ class Recorder:
         self.changed.send()
         if isinstance(event, events.ModelReplied) and not self.state.warned:
             self._warn_if_near_limit()
+        return event
 
     async def commit(self, *, durable: bool = True) -> None:
         await self.log.commit(durable=durable)

@@ -4,8 +4,6 @@ from outlay.events import WorkerEnded
 from outlay_protocol.budget import Amount
 from outlay_protocol.result import StopReason
 
-LIMITS: tuple[StopReason, ...] = ("usd", "tokens", "steps", "tool_calls", "deadline", "tenant")
-
 EXPLANATIONS: dict[StopReason, str] = {
     "done": "it was done",
     "usd": "the money ran out",

@@ -1,13 +1,12 @@
 """Applies the money policy to one run: who may go, who lends, and when waiting is pointless."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 import anyio
 
 from outlay import events
-from outlay.concurrency import Pulse
+from outlay.engine.books.meter import Meter
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
 from outlay.money import policy
@@ -32,15 +31,13 @@ def refusal(need: Need, purse: Purse) -> Stop | None:
 
 
 class Treasury:
-    def __init__(self, recorder: Recorder, on_stall: Callable[[bool], None]) -> None:
+    def __init__(self, recorder: Recorder, meter: Meter, on_stall: Callable[[bool], None]) -> None:
         """`on_stall` hears whether only a person can now move the run on."""
         self._emit, self._state, self._on_stall = recorder.emit, recorder.state, on_stall
-        self._ledger = recorder.state.ledger
+        self._ledger, self._meter = recorder.state.ledger, meter
         self.reserve = NOTHING
         self._waiters: dict[str, _Waiter] = {}
-        self._promised = NOTHING
         self._line = anyio.Lock(fast_acquire=True)
-        self._holds_changed = Pulse()
 
     @property
     def pool(self) -> Amount:
@@ -61,34 +58,24 @@ class Treasury:
             own = sum(map(self._spare, self._waiting_for(worker)), own)
             rivals = max(1, min(len(self._movers()), self._state.settings.workers))
         # A tool call that is promised will be spent in full, unlike a hold.
-        calls = Amount(tool_calls=self._promised.tool_calls)
-        held = run.held + self._promised - calls
+        calls = Amount(tool_calls=self._meter.promised.tool_calls)
+        held = run.held + self._meter.promised - calls
         return Purse(run.unspent - calls, held, kept, own, rivals, run.unconfirmed)
 
     def allocate(self, shares: Mapping[str, Amount]) -> None:
         for worker, amount in shares.items():
             self._emit(events.Allocated(worker, amount))
 
-    @contextmanager
-    def promise(self, amount: Amount) -> Iterator[None]:
-        """Count `amount` as held, for the moment between its being granted and recorded."""
-        self._promised += amount
-        try:
-            yield
-        finally:
-            self._promised -= amount
-            self._holds_changed.send()
-
     def settle_up(self, worker: str) -> None:
         """Call this whenever the worker has been charged."""
         self._lend(worker, NOTHING)
-        self._holds_changed.send()
+        self._meter.changed.send()
 
     async def wait_for_room(self, worker: str, has_room: Callable[[], bool]) -> None:
         """In order of arrival, or one that needs much would never get it."""
         self._emit(events.Waiting(worker, "room"))
         async with self._line:
-            await self._holds_changed.until(has_room)
+            await self._meter.changed.until(has_room)
 
     async def wait_for_turn(
         self, worker: str, need: Need, reserve: Amount, meanwhile: Callable[[], Awaitable[None]]

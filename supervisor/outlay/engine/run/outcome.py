@@ -1,7 +1,6 @@
 """Turns the state of a run that has stopped into its result."""
 
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any, Literal
 
 import anyio
@@ -10,19 +9,15 @@ import msgspec
 from outlay import events
 from outlay.engine.books.ending import close_books, outcome_of
 from outlay.engine.books.recorder import Recorder
-from outlay.engine.books.stops import EXPLANATIONS, LIMITS, Stop, why_it_stopped
-from outlay.engine.run.reopening import still_lacking
+from outlay.engine.books.stops import EXPLANATIONS, Stop
 from outlay.engine.run.shortfall import explained, shortfall_of
 from outlay.engine.run.typed_answer import typed_output
 from outlay.errors import JournalError
 from outlay.money.ledger import Account
-from outlay.state.run import RunState
-from outlay.state.worker import WorkerState
-from outlay_protocol.budget import NANO, Amount
-from outlay_protocol.result import Quantity, Result, Shortfall, Spent, Status, SubtaskResult
+from outlay.state.run import INSTRUCTION, RunState
+from outlay_protocol.budget import NANO
+from outlay_protocol.result import LIMITS, Quantity, Result, Shortfall, Spent, Status, SubtaskResult
 from outlay_protocol.text import one_line
-
-_seq = attrgetter("seq")
 
 
 @dataclass
@@ -34,23 +29,10 @@ class Ending:
     stop: Stop | None = None
     reached: bool = False
     """The run came to its end by itself."""
-    unchanged: Result | None = None
-    """The earlier result, if this is a resume that could get no further."""
+    closing_failure: str | None = None
 
 
-def why_short(plan: list[WorkerState], pool: Amount) -> Stop | None:
-    """Why the plan fell short. A limit comes first, since raising it is the remedy."""
-    short = [w.outcome for w in plan if w.outcome and w.outcome.status != "completed"]
-    # An earlier one may only have been keeping off the others' floors.
-    if last := max((e for e in short if e.stop_reason in LIMITS), key=_seq, default=None):
-        return Stop(still_lacking(last, pool) or last.stop_reason, last.error)
-    first = min(short, key=_seq, default=None)
-    return Stop(first.stop_reason, first.error) if first else None
-
-
-async def finish(
-    recorder: Recorder, ending: Ending, output: Any = None, *, parked: bool = False
-) -> Result:
+async def finish(recorder: Recorder, ending: Ending, *, parked: bool = False) -> Result:
     state, stop = recorder.state, ending.stop
     recorder.clock.set_stopped("ended", True)
     close_books(recorder)
@@ -64,12 +46,12 @@ async def finish(
         except JournalError as error:
             ending.stop = stop or Stop("error", str(error))
         result = _result(state, ending, recorder.clock.now())
-        recorder.emit(events.RunEnded(result, parked))
+        result = recorder.emit(events.RunEnded(result, parked)).result
         try:
             await recorder.commit()
         except JournalError as error:
             result = msgspec.structs.replace(result, error=str(error))
-    return with_output(result, output)
+    return result
 
 
 def unrecorded(state: RunState, error: BaseException) -> Result:
@@ -104,8 +86,8 @@ def _result(state: RunState, ending: Ending, seconds: float) -> Result:
         answer = f"{answer}\n\n{_what_is_left(state, stop, unfinished)}".strip()
     error = (stop.detail or _losses(state, stop)) if stop else None
     shortfall = shortfall_of(state, stop)
-    if stop and ending.unchanged:
-        answer = ending.unchanged.answer
+    if stop and stop.reason in LIMITS and state.stopped_before and state.stands_still:
+        answer = state.stopped_before.answer
         error = (
             f"This resume could get no further, because {EXPLANATIONS[stop.reason]}, and it spent"
             f" nothing. {_cause(state, stop)}"
@@ -124,7 +106,7 @@ def _result(state: RunState, ending: Ending, seconds: float) -> Result:
         unfinished=unfinished,
         resume_command=_resume_command(state, stop, shortfall),
         shortfall=shortfall,
-        warnings=_warnings(state),
+        warnings=_warnings(state, ending),
     )
 
 
@@ -168,18 +150,19 @@ def _losses(state: RunState, stop: Stop) -> str | None:
     return None
 
 
-def _warnings(state: RunState) -> list[str]:
+def _warnings(state: RunState, ending: Ending) -> list[str]:
     warnings = []
     if why := state.plan_dropped:
         warnings.append(f"The planner gave no plan, so one worker took the whole task. {why}")
-    closers = [worker for worker in state.children(None) if worker.job.role == "closer"]
-    if closers and (ended := closers[-1].outcome) and ended.status != "completed":
-        why = why_it_stopped(ended)
+    if why := ending.closing_failure:
         warnings.append(f"The closing call failed, so the answer is the subtasks' own. {why}")
     for subject, verdict in state.verdicts.items():
         if verdict.passed is None:
             about = subject or "the answer"
             warnings.append(f"The verifier gave no verdict on {about}. {verdict.reason}")
+    if not ending.stop or ending.stop.reason != "approval":
+        unheard = (one_line(text.removeprefix(INSTRUCTION), 200) for text in state.unheard)
+        warnings += [f"No worker has acted on this instruction: {text}" for text in unheard]
     return warnings
 
 

@@ -3,111 +3,119 @@
 import msgspec
 
 from outlay import events
-from outlay.engine.books.stops import LIMITS, Fatal, Stop, why_it_stopped
-from outlay.engine.run.reserve import keep_reserve, reserve_for
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.books.stops import Fatal, Stop, why_it_stopped
+from outlay.engine.run.reserve import reserve_for
+from outlay.engine.run.submissions import submission, submitted
 from outlay.engine.worker import own_tools, prompts
-from outlay.engine.worker.loop import consult
-from outlay.engine.worker.session import Session
-from outlay.engine.worker.workspace_listing import listing
+from outlay.engine.worker.crew import Crew
+from outlay.engine.worker.toolkit import Toolkit
 from outlay.money import policy
+from outlay.money.prices import Tariffs
+from outlay.spec.approvals import PlanReviewer
 from outlay.spec.plan import Plan, Subtask, notes_as_text
 from outlay.state.worker import WorkerState
+from outlay_protocol.result import LIMITS
 
 WHOLE_TASK = "main"
+MOST_REPLANS = 2
 _SUBMIT_PLAN = own_tools.plan_submission((), ())
 
 
-async def make_plan(session: Session) -> None:
-    given, planner = session.settings.plan, _Planner(session)
-    plan = await planner.plan() if given is True else None
-    if not plan:
-        plan = given if isinstance(given, Plan) else Plan([Subtask(WHOLE_TASK, session.state.task)])
-        plan = await _accepted_as_it_is(session, plan)
-    session.emit(events.Planned(_jobs(plan), notes=plan.notes, dropped=planner.failure))
+class Planning:
+    def __init__(
+        self,
+        crew: Crew,
+        toolkit: Toolkit,
+        reviewer: PlanReviewer | None,
+        tariffs: Tariffs,
+        recorder: Recorder,
+    ) -> None:
+        self._crew, self._toolkit, self._reviewer, self._tariffs = crew, toolkit, reviewer, tariffs
+        self._state, self._emit, self._clock = recorder.state, recorder.emit, recorder.clock
 
+    async def make_plan(self) -> None:
+        given, dropped = self._state.settings.plan, None
+        plan = await self._ask_planner() if given is True else given
+        if isinstance(plan, str):
+            dropped = plan
+        if not isinstance(plan, Plan):
+            plan = await self._accepted_as_it_is(Plan([Subtask(WHOLE_TASK, self._state.task)]))
+        elif plan is given:
+            plan = await self._accepted_as_it_is(plan)
+        self._emit(events.Planned(_jobs(plan), notes=plan.notes, dropped=dropped))
 
-async def replan(session: Session) -> bool:
-    """Plan again for the subtasks that failed. Returns whether there is a new plan."""
-    failed = [w.id for w in session.state.plan if w.outcome and w.outcome.status == "failed"]
-    if plan := await _Planner(session).plan():
-        session.emit(events.Planned(_jobs(plan.renamed(session.state.workers)), failed, plan.notes))
-    return bool(plan)
+    async def replan(self) -> bool:
+        """Plan again if a subtask was rejected. Returns whether there is a new plan."""
+        state, ended = self._state, [w.outcome for w in self._state.plan if w.outcome]
+        rejected = any(each.stop_reason == "unverified" for each in ended)
+        if not (rejected and state.settings.plan is True and state.plans <= MOST_REPLANS):
+            return False
+        failed = [each.worker for each in ended if each.status == "failed"]
+        if isinstance(plan := await self._ask_planner(), Plan):
+            self._emit(events.Planned(_jobs(plan.renamed(state.workers)), failed, plan.notes))
+        return isinstance(plan, Plan)
 
+    def as_file(self) -> str:
+        subtasks = [msgspec.convert(w.job, Subtask, from_attributes=True) for w in self._state.plan]
+        plan = msgspec.json.encode(Plan(subtasks, self._state.plan_notes))
+        return msgspec.json.format(plan).decode()
 
-def hand_out_shares(session: Session) -> list[WorkerState]:
-    """Set the reserve, and split the rest among the unfinished subtasks, which it returns."""
-    unfinished = [worker for worker in session.state.plan if not worker.outcome]
-    keep_reserve(session)
-    weights = {worker.id: worker.job.weight for worker in unfinished}
-    session.treasury.allocate(policy.split(session.treasury.pool, weights))
-    return unfinished
+    async def _ask_planner(self) -> Plan | str:
+        """The plan, or why there is none."""
+        state, reviewed = self._state, list[Plan]()
 
+        async def review(planner: WorkerState) -> str | None:
+            if isinstance(verdict := await self._shown(_read(planner.claim or "")), str):
+                return prompts.plan_comment(verdict)
+            reviewed.append(verdict)
+            return None
 
-class _Planner:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._accepted: Plan | None = None
-        self.failure: str | None = None
-
-    async def plan(self) -> Plan | None:
-        session, state = self._session, self._session.state
         name = "(planner)" if not state.plans else f"(planner {state.plans + 1})"
-        outcome = await consult(
-            session,
+        outcome = await self._crew.consult(
             events.Job(id=name, role="planner", goal="Plan the task"),
-            prompts.planner_brief(state, session.tools, await listing(session)),
+            prompts.planner_brief(state, self._toolkit.offered, await self._toolkit.listing()),
             state.ledger.run.free.scaled(policy.PLANNER_SHARE),
-            self._review,
+            review,
         )
         if outcome.stop_reason == "error" and not state.ledger.run.spent.steps:
             raise Fatal(outcome.error)  # Nothing got through, and no worker would do better.
         if outcome.stop_reason == "deadline" and outcome.error:  # An outage took all the time.
             raise Stop("deadline", outcome.error)
         if outcome.status == "completed":
-            return self._accepted or _read(outcome.answer)
-        written = own_tools.submission(_SUBMIT_PLAN, state.workers[name])
-        if written and not (plan := _plan(**written)).fault(session.tool_names):
-            return await _accepted_as_it_is(session, plan)
+            return reviewed[-1] if reviewed else _read(outcome.answer)
+        written = submission(_SUBMIT_PLAN, state.workers[name])
+        if written and not (plan := _plan(**written)).fault(self._toolkit.names):
+            return await self._accepted_as_it_is(plan)
         over = outcome.stop_reason in LIMITS and not outcome.error
-        self.failure = "Its share of the budget was too small." if over else why_it_stopped(outcome)
-        return None
+        return "Its share of the budget was too small." if over else why_it_stopped(outcome)
 
-    async def _review(self, planner: WorkerState) -> str | None:
-        assert planner.claim
-        plan = _read(planner.claim)
-        if self._session.settings.review_plan:
-            if isinstance(verdict := await _show(self._session, plan), str):
-                return prompts.plan_comment(verdict)
-            plan = verdict
-        self._accepted = plan
-        return None
+    async def _accepted_as_it_is(self, plan: Plan) -> Plan:
+        if isinstance(verdict := await self._shown(plan), str):
+            raise Stop("cancelled", "The plan was sent back, and there is no planner to revise it.")
+        return verdict
 
-
-async def _accepted_as_it_is(session: Session, plan: Plan) -> Plan:
-    verdict = await _show(session, plan) if session.settings.review_plan else plan
-    if isinstance(verdict, str):
-        raise Stop("cancelled", "The plan was sent back, and there is no planner to revise it.")
-    return verdict
-
-
-async def _show(session: Session, plan: Plan) -> Plan | str:
-    reviewer = session.services.plan_reviewer
-    assert reviewer
-    reserve = reserve_for(session, [None] * len(plan.subtasks))
-    pool = session.state.ledger.run.unspent.beyond(reserve)
-    with session.clock.stopped("plan review"):
-        verdict = await reviewer(plan, policy.split(pool, {s.id: s.weight for s in plan.subtasks}))
-    if not isinstance(verdict, Plan | str):
-        raise Fatal(f"A plan reviewer returns a plan or a comment, not {verdict!r}.")
-    if isinstance(verdict, Plan) and (
-        fault := verdict.fault(session.tool_names, session.state.subtasks)
-    ):
-        raise Fatal(f"The edited plan can't be run: {fault}.")
-    return verdict
+    async def _shown(self, plan: Plan) -> Plan | str:
+        """The plan to run, or a person's comment on it."""
+        state = self._state
+        if not (state.settings.review_plan and self._reviewer):
+            return plan
+        reserve = reserve_for(state, self._tariffs, [None] * len(plan.subtasks))
+        weights = {subtask.id: subtask.weight for subtask in plan.subtasks}
+        shares = policy.split(state.ledger.run.unspent.beyond(reserve), weights)
+        with self._clock.stopped("plan review"):
+            verdict = await self._reviewer(plan, shares)
+        if isinstance(verdict, str):
+            return verdict
+        if not isinstance(verdict, Plan):
+            raise Fatal(f"A plan reviewer returns a plan or a comment, not {verdict!r}.")
+        if fault := verdict.fault(self._toolkit.names, state.subtasks):
+            raise Fatal(f"The edited plan can't be run: {fault}.")
+        return verdict
 
 
 def _read(arguments: str) -> Plan:
-    return _plan(**own_tools.submitted(_SUBMIT_PLAN, arguments))
+    return _plan(**submitted(_SUBMIT_PLAN, arguments))
 
 
 def _plan(subtasks: list[Subtask], notes: str | list[str] | None) -> Plan:

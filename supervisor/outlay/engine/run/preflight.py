@@ -1,17 +1,16 @@
 """Refuses a run that can't work, before anything is spent on it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
 
-from outlay.engine.worker import prompts
+from outlay.engine.run.assembly import Services
 from outlay.engine.worker.own_tools import delegate
-from outlay.engine.worker.session import Services
 from outlay.guards.permissions import Permissions
 from outlay.model.request import Conversation, Preamble, Request, text_blocks
 from outlay.money import policy
 from outlay.money.limits import limits_of
+from outlay.spec.agents import agents_for
 from outlay.spec.plan import Plan
-from outlay.spec.settings import Check, Settings
+from outlay.spec.settings import Code, Settings, name_of
 from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
@@ -20,14 +19,10 @@ _BRIEF_AND_NOTES = 200
 
 
 def check_settings(
-    settings: Settings,
-    tools: list[ToolSpec],
-    services: Services,
-    checks: Sequence[Check],
-    output: Any,
+    settings: Settings, tools: list[ToolSpec], services: Services, code: Code
 ) -> None:
-    for model in (settings.model, settings.worker_model or settings.model):
-        services.gateway.tariff(model, settings.price_of(model))
+    for agent in agents_for(settings).values():
+        services.gateway.tariffs(settings.price_of)(agent.model)
     permissions = Permissions(settings)
     permissions.require_known([*(tool.name for tool in tools), delegate.name])
     offered = [tool.name for tool in permissions.offered([*tools, delegate.spec])]
@@ -37,29 +32,29 @@ def check_settings(
         raise UsageError("A check is empty: give the command to run.")
     if settings.review_plan and not services.plan_reviewer:
         raise UsageError("Nobody is there to review the plan: use a terminal, or plan_reviewer=.")
-    if settings.nats and not services.shared_tenants:
+    if settings.nats and not services.shared_caps:
         raise UsageError(f"This run uses NATS at {settings.nats['url']}: resume it with nats=.")
-    if settings.python_checks and not checks:
-        names = ", ".join(settings.python_checks)
-        raise UsageError(f"This run has Python checks ({names}): resume it with checks=.")
-    if settings.output_schema and not (output or settings.plan_only):
+    if missing := Counter(settings.python_checks) - Counter(map(name_of, code.checks)):
+        names = ", ".join(missing.elements())
+        raise UsageError(f"This run has Python checks ({names}): resume it with them in checks=.")
+    if settings.output_schema and not (code.output or settings.plan_only):
         raise UsageError("This run has a typed answer: resume it from Python with output=.")
 
 
 def limits(budget: Budget, settings: Settings, services: Services) -> Limits:
-    models = {settings.model, settings.worker_model or settings.model}
-    return limits_of(budget, (services.gateway.tariff(m, settings.price_of(m)) for m in models))
+    models = {agent.model for agent in agents_for(settings).values()}
+    return limits_of(budget, map(services.gateway.tariffs(settings.price_of), models))
 
 
 def check_budget(
     task: str, budget: Budget, settings: Settings, tools: list[ToolSpec], services: Services
 ) -> None:
     """The budget must buy at least one call of a worker that takes the whole task."""
-    model, offered = settings.worker_model or settings.model, Permissions(settings).offered(tools)
-    offered += [delegate.spec] * settings.delegate
-    preamble = Preamble(model, prompts.SYSTEM["worker"], offered)
+    agent, offered = agents_for(settings)["worker"], Permissions(settings).offered(tools)
+    model = agent.model
+    preamble = Preamble(model, agent.instructions, offered + [delegate.spec] * settings.delegate)
     prompt = Request(preamble, Conversation(), text_blocks([task])).most_input + _BRIEF_AND_NOTES
-    tariff = services.gateway.tariff(model, settings.price_of(model))
+    tariff = services.gateway.tariffs(settings.price_of)(model)
     cost = tariff.worst(prompt, policy.LEAST_OUTPUT, caching=True)
     least = Amount(cost, prompt + policy.LEAST_OUTPUT).scaled(1 / (1 - policy.LARGEST_RESERVE))
     if part := limits(budget, settings, services).amount.lacks(least):

@@ -5,7 +5,6 @@ import time
 import msgspec
 
 from outlay import events
-from outlay.cluster.lease import Lease
 from outlay.engine.books.ending import close_books, end_worker, withdraw_requests
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
@@ -36,13 +35,9 @@ def limits_on_resume(state: RunState, budget: Budget, limits: Limits) -> Limits:
     return Limits(limits.amount + passed, budget.deadline or state.elapsed + limits.seconds)
 
 
-def seconds_until_fenced(state: RunState) -> float:
-    """How long a change that a crash left in flight may still be going on."""
+def left_a_change_in_flight(state: RunState) -> bool:
     calls = (call for worker in state.workers.values() for call in worker.unanswered)
-    if all(call.started_as in (None, "read") for call in calls):
-        return 0.0
-    lease = float(state.settings.nats["lease"]) if state.settings.nats else 0.0
-    return Lease.granted(lease).longest
+    return any(call.started_as not in (None, "read") for call in calls)
 
 
 def resume(
@@ -61,7 +56,7 @@ def resume(
     new_round = bool(state.plans) and not cut_off and (fell_short or bool(reopened))
     if new_round:
         for worker in state.children(None):
-            if worker.job.role != "worker" and not worker.outcome:
+            if worker.id not in state.subtasks and not worker.outcome:
                 end_worker(recorder, worker, Stop("cancelled"))
     changed = _changed_tools(state.tools, tools)
     afresh = changed or any(

@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Iterable
 
-from outlay.engine.books.stops import LIMITS
 from outlay.engine.worker import prompts
 from outlay.events import WorkerEnded
 from outlay.spec.settings import Settings
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
 from outlay_protocol.budget import NOTHING, PARTS, Amount, Limits
-from outlay_protocol.result import StopReason
+from outlay_protocol.result import LIMITS, StopReason
 
 _PRICE_SETTINGS = ("model", "worker_model", "prices", "effort")
 
@@ -69,7 +68,8 @@ def cut_off_at_the_end(state: RunState) -> WorkerState | None:
     """The repair worker that a limit or an error stopped, if that is what ended the run."""
     for last in state.children(None)[-1:]:
         reason = last.outcome.stop_reason if last.outcome else "error"
-        if last.job.role == "repair" and reason in (*LIMITS, "error"):
+        repairs = last.id not in state.subtasks and last.agent.tools == "all"
+        if repairs and reason in (*LIMITS, "error"):
             return last
     return None
 
@@ -89,8 +89,8 @@ def _with_followers(
             after = worker.id not in state.replaced and bool(reopened.keys() & worker.job.after)
             return dependants and after
         parent, fell_short = reopened[worker.job.parent], _fell_short(worker, final)
-        if worker.job.role == "verifier":
-            return fell_short and worker.id == parent.verifier_name and bool(parent.claim)
+        if worker.id == parent.verifier_name:
+            return fell_short and bool(parent.claim)
         awaited = [parent.key_of(call) for call in parent.unanswered]
         return fell_short and worker.job.call_id in awaited
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from outlay.engine.worker.session import Session
 from outlay.model.request import BYTES_PER_TOKEN
 from outlay.money import policy
+from outlay.money.prices import Tariffs
 from outlay.money.quote import Quote
+from outlay.state.run import RunState
 from outlay_protocol.budget import NOTHING, Amount
 
 _TYPICAL_RESULT = 2_000
@@ -16,9 +17,9 @@ _READ_TO_VERIFY = 4_000
 """In tokens."""
 
 
-def reserve_for(session: Session, results: Sequence[str | None]) -> Amount:
+def reserve_for(state: RunState, tariffs: Tariffs, results: Sequence[str | None]) -> Amount:
     """For a plan with these results, of which those still to come are None."""
-    state, tariff = session.state, session.tariff(session.settings.model)
+    tariff = tariffs(state.settings.model)
     sizes = (len(result.encode()) if result else _TYPICAL_RESULT for result in results)
     brief = _PREAMBLE + len(state.task.encode()) + sum(sizes)
     closing = Quote(tariff, brief, caching=False).worst(policy.LEAST_OUTPUT)
@@ -26,11 +27,5 @@ def reserve_for(session: Session, results: Sequence[str | None]) -> Amount:
     verifying = Quote(tariff, prompt, caching=True).worst(_VERIFYING_OUTPUT)
     if len(results) == 1:  # It needs no closing call, and is either wrapped up or verified.
         verifying = verifying.beyond(closing)
-    verifying = verifying if session.settings.verify else NOTHING
+    verifying = verifying if state.settings.verify else NOTHING
     return policy.reserve(closing, verifying, state.limits.amount)
-
-
-def keep_reserve(session: Session) -> None:
-    """Call this as the work starts, and as each result comes in."""
-    results = [w.outcome.answer if w.outcome else None for w in session.state.plan]
-    session.treasury.reserve = reserve_for(session, results)

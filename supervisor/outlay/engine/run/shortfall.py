@@ -3,11 +3,11 @@
 import math
 from statistics import mean
 
-from outlay.engine.books.stops import LIMITS, Stop
+from outlay.engine.books.stops import Stop
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
 from outlay_protocol.budget import NOTHING, Amount
-from outlay_protocol.result import Shortfall
+from outlay_protocol.result import LIMITS, Shortfall
 
 _MARGIN = 1.25
 _UNITS = {"tokens": "tokens", "steps": "steps", "tool_calls": "tool calls", "deadline": "seconds"}
@@ -18,7 +18,7 @@ def shortfall_of(state: RunState, stop: Stop | None) -> Shortfall | None:
         return None
     unfinished = [w for w in (*state.plan, *state.children(None)[-1:]) if w.id in state.unfinished]
     unfinished = list(dict.fromkeys(unfinished))
-    subtasks = [worker for worker in unfinished if worker.job.role == "worker"] or unfinished
+    subtasks = [worker for worker in unfinished if worker.id in state.subtasks] or unfinished
     stopped = [w.outcome for w in subtasks if w.outcome and w.outcome.stop_reason in LIMITS]
     first = min(stopped, key=lambda e: (e.stop_reason != stop.reason, e.seq), default=None)
     needed = (first and first.needed) or NOTHING

@@ -10,11 +10,13 @@ import msgspec
 
 from outlay import events
 from outlay.concurrency import task_group
-from outlay.engine.worker.session import Session
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.books.treasury import Treasury
 from outlay.errors import Conflict
 from outlay.snapshots.diffs import patch_text
 from outlay.spec.approvals import ApprovalRequest, Approver, Decision
 from outlay.state.worker import OpenCall, WorkerState
+from outlay.store.mail import Mail
 from outlay_protocol.messages import Intent, ToolSpec
 from outlay_protocol.text import printable
 
@@ -22,48 +24,51 @@ EXPIRED = Decision(False, "The request expired with no answer.")
 _log = logging.getLogger("outlay")
 
 
-def request_approval(
-    session: Session, worker: WorkerState, call: OpenCall, tool: ToolSpec, intent: Intent
-) -> None:
-    arguments = msgspec.json.decode(call.arguments)
-    diff = patch_text([intent.change]) if intent.change else ""
-    request = ApprovalRequest(
-        id=f"{session.state.id}-{session.state.approvals_asked + 1}",
-        run_id=session.state.id,
-        worker=worker.id,
-        tool=call.tool,
-        effect=tool.effect,
-        arguments=arguments,
-        description=printable(diff or json.dumps(arguments, indent=2, ensure_ascii=False)),
-        expires=time.time() + session.settings.approval_timeout,
-    )
-    session.emit(events.ApprovalRequested(worker.id, call.id, request, intent.subject))
+class Approvals:
+    def __init__(
+        self, recorder: Recorder, treasury: Treasury, mail: Mail, approver: Approver | None
+    ) -> None:
+        self._recorder, self._state, self._treasury = recorder, recorder.state, treasury
+        self._mail, self._approver = mail, approver
 
+    def request(self, worker: WorkerState, call: OpenCall, tool: ToolSpec, intent: Intent) -> None:
+        arguments = msgspec.json.decode(call.arguments)
+        diff = patch_text([intent.change]) if intent.change else ""
+        request = ApprovalRequest(
+            id=f"{self._state.id}-{self._state.approvals_asked + 1}",
+            run_id=self._state.id,
+            worker=worker.id,
+            tool=call.tool,
+            effect=tool.effect,
+            arguments=arguments,
+            description=printable(diff or json.dumps(arguments, indent=2, ensure_ascii=False)),
+            expires=time.time() + self._state.settings.approval_timeout,
+        )
+        self._recorder.emit(events.ApprovalRequested(worker.id, call.id, request, intent.subject))
 
-async def until_decided(session: Session, worker: WorkerState, call: OpenCall) -> None:
-    if not (asked := session.state.approvals.get(call.approval or "")):
-        return
-    session.emit(events.Waiting(worker.id, "person"))
-    await session.commit()
-    session.treasury.review()
-    async with task_group() as asking:
-        asking.start_soon(_ask, session, asked.request)
-        await session.recorder.changed.until(lambda: call.decision)
-        asking.cancel_scope.cancel()
-
-
-async def _ask(session: Session, request: ApprovalRequest) -> None:
-    decision = EXPIRED
-    with anyio.move_on_after(request.expires - time.time()):
-        if not session.services.approver:
-            await anyio.sleep_forever()
-        else:
-            decision = await _consult(session.services.approver, request)
-    # Through the journal, which picks one winner if someone elsewhere has answered too.
-    for attempt in (decision, EXPIRED):
-        with contextlib.suppress(Conflict):
-            await session.services.journal.mail.decide(request.id, attempt)
+    async def until_decided(self, worker: WorkerState, call: OpenCall) -> None:
+        if not (asked := self._state.approvals.get(call.approval or "")):
             return
+        self._recorder.emit(events.Waiting(worker.id, "person"))
+        await self._recorder.commit()
+        self._treasury.review()
+        async with task_group() as asking:
+            asking.start_soon(self._ask, asked.request)
+            await self._recorder.changed.until(lambda: call.decision)
+            asking.cancel_scope.cancel()
+
+    async def _ask(self, request: ApprovalRequest) -> None:
+        decision = EXPIRED
+        with anyio.move_on_after(request.expires - time.time()):
+            if not self._approver:
+                await anyio.sleep_forever()
+            else:
+                decision = await _consult(self._approver, request)
+        # Through the journal, which picks one winner if someone elsewhere has answered too.
+        for attempt in (decision, EXPIRED):
+            with contextlib.suppress(Conflict):
+                await self._mail.decide(request.id, attempt)
+                return
 
 
 async def _consult(approver: Approver, request: ApprovalRequest) -> Decision:

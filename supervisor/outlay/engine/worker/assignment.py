@@ -1,103 +1,118 @@
 """The terms on which one worker works: its model, tools, deadline, and claim on the budget."""
 
+from collections.abc import Awaitable, Callable
+
 from outlay import events
-from outlay.engine.worker import own_tools, prompts
-from outlay.engine.worker.session import Session
+from outlay.engine.books.clock import Clock
+from outlay.engine.books.treasury import Treasury
 from outlay.model.request import Preamble
 from outlay.money import policy
-from outlay.money.prices import Tariff
-from outlay.state.worker import SUBMIT_TOOLS, WorkerState
+from outlay.money.prices import Tariff, Tariffs, Usage
+from outlay.money.quote import Need
+from outlay.state.run import RunState
+from outlay.state.worker import WorkerState
 from outlay_protocol.budget import NOTHING, Amount
-from outlay_workers.tools import AnyTool
+from outlay_protocol.messages import ToolSpec
+
+_USUAL_TOKENS_A_SECOND = 50
+_PATIENCE = 0.2
+"""The share of its time that a worker waits for others, who may be in a slow tool."""
 
 
 class Assignment:
-    def __init__(self, session: Session, worker: WorkerState) -> None:
-        self.session, self.worker = session, worker
-        job, settings = worker.job, session.settings
-        self.account = session.state.ledger[worker.id]
+    def __init__(
+        self,
+        worker: WorkerState,
+        tools: dict[str, ToolSpec],
+        state: RunState,
+        clock: Clock,
+        treasury: Treasury,
+        tariffs: Tariffs,
+        reserve_time: float,
+    ) -> None:
+        """`reserve_time` is the seconds that are kept for the run's end."""
+        self.worker, self.tools, self._state = worker, tools, state
+        self._clock, self._treasury, self._tariffs = clock, treasury, tariffs
+        self._reserve_time = reserve_time
+        job, agent = worker.job, worker.agent
+        self.account = state.ledger[worker.id]
         self.depth = sum(1 for _ in self.account.lineage()) - 2
-        self.submit_tool = SUBMIT_TOOLS.get(job.role)
-        works = job.role in ("worker", "repair")
+        self.preamble = Preamble(agent.model, agent.instructions, list(tools.values()))
+        self.context_window = state.settings.context_window or self.tariff.context_window
 
-        own = self._own_tools()
-        self.host_tools = {**session.services.host_tools, **{tool.name: tool for tool in own}}
-        given = [
-            tool
-            for tool in sorted(session.tools, key=lambda tool: tool.name)
-            if (job.tools is None or tool.name in job.tools)
-            and (works or (self.submit_tool and tool.effect == "read"))
-        ]
-        self.tools = {spec.name: spec for spec in [*given, *(tool.spec for tool in own)]}
-
-        model = (works and settings.worker_model) or settings.model
-        system = prompts.system(job.role, session.state)
-        self.preamble = Preamble(model, system, list(self.tools.values()))
-        self.context_window = settings.context_window or self.tariff.context_window
-
-        # The reserve is for those who write or judge the run's answer.
-        self.closes = job.role in ("closer", "verifier") and not job.parent
-        self._alone = (
-            works and not job.parent and (job.role == "repair" or len(session.state.plan) == 1)
-        )
+        self._keeps_to_share = agent.draws_on == "share"
+        self._uses_reserve = agent.draws_on == "reserve" and not job.parent
+        one_of_many = job.id in state.subtasks and len(state.plan) > 1
+        self._speaks_last = agent.last_words and not (job.parent or one_of_many)
+        """No closing call will follow its last words."""
         self.set_times()
 
     @property
     def tariff(self) -> Tariff:
-        return self.session.tariff(self.preamble.model)
+        return self._tariffs(self.preamble.model)
 
-    def reserve(self, purpose: events.Purpose) -> Amount:
+    def purse(self, purpose: events.Purpose = "work") -> policy.Purse:
+        return self._treasury.purse(self.worker.id, self._reserve(purpose))
+
+    def available(self) -> Amount:
+        """What it has, and could borrow if it is meant to."""
+        if self._keeps_to_share:
+            return self.account.allocated.beyond(self._used)
+        return self.purse().spendable
+
+    async def wait_for_budget(self, need: Need, meanwhile: Callable[[], Awaitable[None]]) -> None:
+        """Wait until it is this worker's turn, or raise `Stop` if it never will be."""
+        worker, reserve = self.worker.id, self._reserve("work")
+        while True:
+            patience = max(_PATIENCE * self.seconds_left(), 1)
+            with self._clock.move_on_at(self._clock.now() + patience):
+                return await self._treasury.wait_for_turn(worker, need, reserve, meanwhile)
+            if self._treasury.lend_out_of_turn(worker, need, reserve):
+                return None
+
+    def seconds_left(self) -> float:
+        return self.deadline - self._clock.now()
+
+    @property
+    def unix_deadline(self) -> float:
+        return self._clock.unix_time_of(self.deadline)
+
+    @property
+    def short_of_time(self) -> bool:
+        """A stated deadline would come before the money ran out, if workers took turns."""
+        if not self._state.budget.deadline:
+            return False
+        run, now, end = self._state.ledger.run, self._clock.now(), self._state.limits.seconds
+        writing = Usage(output=int(_USUAL_TOKENS_A_SECOND * (end - now)))
+        too_slow_so_far = now / end > run.spent.nano_usd / run.limit.nano_usd
+        return too_slow_so_far or self.tariff.cost(writing) < run.unspent.nano_usd
+
+    def set_times(self) -> None:
+        """Each level stops a little before the one above it, which needs its last words."""
+        end, reserve, now = self._state.limits.seconds, self._reserve_time, self._clock.now()
+        self.deadline = end if self._uses_reserve else end - reserve * (1 + self.depth / 4)
+        grace = reserve / (4 if self.depth else 2)
+        self.wrap_up_by = end if self._speaks_last else self.deadline + grace
+        self.latest = self.deadline
+        """One that keeps to its share has a sooner deadline, unless an outage holds it up."""
+        self.submit_by = now + 0.75 * (self.deadline - now)
+        if self._keeps_to_share:
+            # Cutting a call short costs its worst case, so it is asked well before it is stopped.
+            self.submit_by = now + policy.PLANNER_SHARE * (end - now)
+            self.deadline = min(self.deadline, now + 2 * (self.submit_by - now))
+
+    def _reserve(self, purpose: events.Purpose) -> Amount:
         """What it must leave for those who come after."""
-        reserve = self.session.treasury.reserve
-        if self.worker.job.role == "planner":
-            return policy.kept_from_planner(self.session.state.ledger.run.unspent + self._used)
-        if self.closes or (purpose == "wrap_up" and self._alone):
+        reserve = self._treasury.reserve
+        if self._keeps_to_share:
+            return policy.kept_from_planner(self._state.ledger.run.unspent + self._used)
+        if self._uses_reserve or (purpose == "wrap_up" and self._speaks_last):
             return NOTHING
         if purpose == "wrap_up":  # The closing call is the shorter for it.
             return Amount(reserve.nano_usd // 2, reserve.tokens // 2, reserve.steps)
         return reserve
 
-    def purse(self, purpose: events.Purpose = "work") -> policy.Purse:
-        return self.session.treasury.purse(self.worker.id, self.reserve(purpose))
-
-    def available(self) -> Amount:
-        """What it has, and could borrow. A planner should do with its share."""
-        if self.worker.job.role == "planner":
-            return self.account.allocated.beyond(self._used)
-        return self.purse().spendable
-
-    def seconds_left(self) -> float:
-        return self.deadline - self.session.clock.now()
-
     @property
     def _used(self) -> Amount:
         """What was lost to an outage is the whole run's loss, and doesn't count against it."""
         return self.account.spent - Amount(self.account.unconfirmed)
-
-    def _own_tools(self) -> list[AnyTool]:
-        session, role = self.session, self.worker.job.role
-        if role == "planner":
-            usable = [
-                w.id for w in session.state.plan if w.outcome and w.outcome.status != "failed"
-            ]
-            return [own_tools.plan_submission(session.tool_names, usable)]
-        if role == "verifier":
-            return [own_tools.submit_verdict]
-        return [own_tools.delegate] if role != "closer" and session.may_delegate else []
-
-    def set_times(self) -> None:
-        """Each level stops a little before the one above it, which needs its last words."""
-        end, reserve, now = (
-            self.session.deadline,
-            self.session.reserve_time,
-            self.session.clock.now(),
-        )
-        self.deadline = end if self.closes else end - reserve * (1 + self.depth / 4)
-        self.wrap_up_by = end if self._alone else self.deadline + reserve / (4 if self.depth else 2)
-        self.latest = self.deadline
-        """A planner's deadline is sooner, unless an outage holds it up."""
-        self.submit_by = now + 0.75 * (self.deadline - now)
-        if self.worker.job.role == "planner":
-            # Cutting a call short costs its worst case, so it is asked well before it is stopped.
-            self.submit_by = now + policy.PLANNER_SHARE * (end - now)
-            self.deadline = min(self.deadline, now + 2 * (self.submit_by - now))

@@ -1,16 +1,20 @@
-"""Pays for one attempt at a model call: hold the worst case, send, and settle."""
+"""One attempt at a model call: price it, have the meter hold that, send it, and settle."""
 
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import anyio
 import anyio.lowlevel
 
 from outlay import events
 from outlay.concurrency import Pulse
+from outlay.engine.books.meter import Hold, Meter
+from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal, Stop
+from outlay.engine.books.treasury import Treasury
 from outlay.engine.worker.assignment import Assignment
 from outlay.model.counts import Charge, believable, charge, uncounted
 from outlay.model.reply import Reply
@@ -18,8 +22,10 @@ from outlay.model.request import Request, text_of
 from outlay.money.policy import Appetite
 from outlay.money.prices import Usage
 from outlay.money.quote import Quote
-from outlay.store.tenants import Grant
 from outlay_protocol.budget import NOTHING, Amount
+
+if TYPE_CHECKING:
+    from outlay.model.gateway import Gateway
 
 CACHE_SECONDS = 300.0
 """From the start of the call that last used it."""
@@ -37,23 +43,28 @@ class Order:
     sent: Sequence[str] = ()
     notes_read: int = 0
     budget_told: int | None = None
+    last_call: bool = False
 
 
-class Payer:
-    """One worker's, which has one attempt in flight at most."""
+class Attempts:
+    """One worker's. Its conversation has one attempt in flight at most."""
 
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
-        self._session, self._worker = assignment.session, assignment.worker
-        self._gateway, self._treasury = self._session.services.gateway, self._session.treasury
-        shared = self._session.services.shared_tenants
-        self._tab = shared.tab(self._session.state.tenant, self.say_waiting) if shared else None
-        self._reserved = False
+    def __init__(
+        self,
+        assignment: Assignment,
+        gateway: "Gateway",
+        meter: Meter,
+        treasury: Treasury,
+        recorder: Recorder,
+    ) -> None:
+        self._assignment, self._worker = assignment, assignment.worker
+        self._gateway, self._meter, self._treasury = gateway, meter, treasury
+        self._emit, self._settings = recorder.emit, recorder.state.settings
+        self.outage = gateway.outages[assignment.preamble.model]
+        self.abilities = gateway.abilities(assignment.preamble.model)
         self.busy = False
         self.ended = Pulse()
         self.cached_at = anyio.current_time() - (time.time() - self._worker.cached_at)
-        self.cap_left: float = math.inf
-        """Of the tenant's cap, as last heard."""
 
     @property
     def cached(self) -> int:
@@ -74,49 +85,41 @@ class Payer:
         reply = Reply(order.request.history.call_ids)
         self.busy = True
         try:
-            with self._gateway.outages[order.request.model].attempt(reply):
-                with self._treasury.promise(quote.worst(output)):
-                    reply.max_tokens = await self._within_cap(order.appetite, quote, output)
-                sent = reply.max_tokens and await self._send(order, quote, reply, turn)
+            worst = quote.worst(output)
+            with self.outage.attempt(reply), self._meter.open(worst, self.say_waiting) as hold:
+                reply.max_tokens = await _within_cap(hold, order.appetite, quote, output)
+                sent = reply.max_tokens and await self._send(hold, order, quote, reply, turn)
         finally:
             self.busy = False
             self.ended.send()
+        if reply.failure and reply.failure.kind == "fatal":
+            raise Fatal(reply.failure.message)
         return reply if sent else None
 
     def say_waiting(self) -> None:
-        self._session.emit(events.Waiting(self._worker.id, "tenant"))
+        self._emit(events.Waiting(self._worker.id, "tenant"))
 
-    async def _send(self, order: Order, quote: Quote, reply: Reply, turn: int) -> bool:
-        session, request, began = self._session, order.request, anyio.current_time()
-        held = quote.worst(reply.max_tokens)
-        terms = turn, order.purpose, request.model, reply.max_tokens, held
-        session.emit(hold := events.ModelCalled(self._worker.id, *terms))
+    async def _send(self, hold: Hold, order: Order, quote: Quote, reply: Reply, turn: int) -> bool:
+        request, began = order.request, anyio.current_time()
+        terms = turn, order.purpose, request.model, reply.max_tokens, quote.worst(reply.max_tokens)
+        call = events.ModelCalled(self._worker.id, *terms)
         try:
-            await session.commit()
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            if session.recorder.log.tenant_is_capped and not self._reserved:
-                return False  # The cap is new, and this hold hasn't been checked against it.
-            reply.effort = self._gateway.abilities(request.model).effort(session.settings.effort)
+            if not await hold.place(call):
+                return False
+            reply.effort = self.abilities.effort(self._settings.effort)
             body = request.body(reply.max_tokens, reply.effort)
-            await self._gateway.send(body, reply, session.settings.stream_timeout)
+            await self._gateway.send(body, reply, self._settings.stream_timeout)
         finally:
-            usage, cost, _, arrears = charged = self._charge(request, quote, reply)
-            self._settle(order, hold, reply, charged)
-            if usage.prompt > usage.input:
+            paid = self._charge(request, quote, reply)
+            hold.settle(_replied(call, order, reply, paid))
+            self._treasury.settle_up(self._worker.id)
+            if paid.usage.prompt > paid.usage.input:
                 self.cached_at = began
-        if arrears:
+        if paid.arrears:
             raise Fatal(
                 "The server leaves the model's thinking out of its output counts, so the budget"
                 " can't be kept: check the server."
             )
-        if part := held.lacks(cost):
-            raise Fatal(
-                f"The server reported more {part} than the most that the call should have cost"
-                f" (${cost.usd:.4f} and {cost.tokens} tokens against ${held.usd:.4f} and"
-                f" {held.tokens}), so the budget can't be kept: check the server."
-            )
-        if reply.failure and reply.failure.kind == "fatal":
-            raise Fatal(reply.failure.message)
         return True
 
     def _charge(self, request: Request, quote: Quote, reply: Reply) -> Charge:
@@ -133,63 +136,43 @@ class Payer:
         missed = uncounted(usage, quote.prompt, self._worker.room_for_thinking) if prompt else 0
         return paid._replace(arrears=tariff.cost(Usage(output=missed)))
 
-    def _settle(self, order: Order, hold: events.ModelCalled, reply: Reply, paid: Charge) -> None:
-        cost = paid.cost + Amount(paid.arrears)
-        if self._tab:
-            self._tab.settle(cost.nano_usd)
-        self.cap_left -= cost.nano_usd
-        kept = usable(reply, order.purpose)
-        self._session.emit(
-            events.ModelReplied(
-                self._worker.id,
-                hold=hold.seq,
-                cost=cost,
-                unconfirmed=paid.unconfirmed,
-                usage=paid.usage,
-                stop_reason=reply.stop_reason,
-                response_id=reply.id,
-                request_id=reply.request_id,
-                error=_error_of(reply),
-                retryable=bool(reply.failure and reply.failure.retryable),
-                content=[] if reply.stop_reason == "refusal" else reply.content,
-                kept=kept,
-                sent=list(order.sent) if kept else [],
-                notes_read=order.notes_read,
-                budget_told=order.budget_told,
-            )
-        )
-        self._treasury.settle_up(self._worker.id)
 
-    async def _within_cap(self, appetite: Appetite, quote: Quote, output: int) -> int:
-        """As much of `output` as the tenant grants, or 0 if other runs' holds are in the way."""
-        least = max(appetite.least, min(appetite.wanted, output))
-        while True:
-            grant = await self._ask_tenant(
-                quote.worst(least).nano_usd, quote.worst(output).nano_usd
-            )
-            self.cap_left = math.inf if grant.unspent is None else grant.unspent
-            if grant.nano_usd is not None:
-                return int(min(output, quote.output_for(grant.nano_usd)))
-            if grant.may_free_up:
-                return 0
-            least = int(min(least - 1, quote.output_for(grant.unspent or 0)))
-            if least < appetite.least:
-                raise Stop("tenant", needed=quote.worst(appetite.least))
+async def _within_cap(hold: Hold, appetite: Appetite, quote: Quote, output: int) -> int:
+    """As much of `output` as the tenant grants, or 0 if other runs' holds are in the way."""
+    least = max(appetite.least, min(appetite.wanted, output))
+    while True:
+        grant = await hold.reserve(quote.worst(least).nano_usd, quote.worst(output).nano_usd)
+        if grant.nano_usd is not None:
+            return int(min(output, quote.output_for(grant.nano_usd)))
+        if grant.may_free_up:
+            return 0
+        least = int(min(least - 1, quote.output_for(grant.unspent or 0)))
+        if least < appetite.least:
+            raise Stop("tenant", needed=quote.worst(appetite.least))
 
-    async def _ask_tenant(self, least: int, most: int) -> Grant:
-        if self._tab:
-            return await self._tab.reserve(least, most, self._ask_journal)
-        return await self._ask_journal(least, most)
 
-    async def _ask_journal(self, least: int, most: int) -> Grant:
-        log, state = self._session.recorder.log, self._session.state
-        # Skipped with no cap, to save a write. Storing the hold then shows if one has appeared.
-        self._reserved = log.tenant_is_capped
-        if not self._reserved:
-            return Grant(most)
-        reserve = self._session.services.journal.tenants.reserve
-        terms = state.tenant, state.id, self._worker.id, least, most
-        return await log.write(lambda connection: reserve(connection, *terms), durable=False)
+def _replied(
+    call: events.ModelCalled, order: Order, reply: Reply, paid: Charge
+) -> events.ModelReplied:
+    kept = usable(reply, order.purpose)
+    return events.ModelReplied(
+        call.worker,
+        hold=call.seq,
+        cost=paid.cost + Amount(paid.arrears),
+        unconfirmed=paid.unconfirmed,
+        usage=paid.usage,
+        stop_reason=reply.stop_reason,
+        response_id=reply.id,
+        request_id=reply.request_id,
+        error=_error_of(reply),
+        retryable=bool(reply.failure and reply.failure.retryable),
+        content=[] if reply.stop_reason == "refusal" else reply.content,
+        kept=kept,
+        sent=list(order.sent) if kept else [],
+        notes_read=order.notes_read,
+        budget_told=order.budget_told,
+        last_call=order.last_call,
+    )
 
 
 def usable(reply: Reply, purpose: events.Purpose) -> bool:

@@ -1,14 +1,11 @@
 """The three tools that are Outlay's own. They are validated like any other."""
 
-import contextlib
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
-from outlay.engine.run.typed_answer import typed_output
 from outlay.spec.plan import Plan, Subtask
-from outlay.state.worker import WorkerState
 from outlay_workers.contract import InvalidArguments
 from outlay_workers.tools import AnyTool, tool
 
@@ -17,28 +14,6 @@ _Notes = Annotated[
     str | list[str] | None,
     msgspec.Meta(description="Decisions that all must share: names, wording, formats."),
 ]
-
-
-def submitted(tool: AnyTool, claim: str) -> dict[str, Any]:
-    """The arguments of an accepted call, as the tool read them."""
-    return tool.parameters.parse(msgspec.json.decode(claim))
-
-
-def submission(tool: AnyTool, worker: WorkerState) -> dict[str, Any] | None:
-    """What a worker that has ended submitted. A weak model may only write its call out as text.
-
-    That counts once it has been told to make the call and has not, since text can be a quotation.
-    """
-    assert worker.outcome
-    if worker.outcome.status == "completed":
-        return submitted(tool, worker.outcome.answer)
-    with contextlib.suppress(msgspec.DecodeError, InvalidArguments):
-        if worker.outcome.stop_reason == "stuck" and not worker.calls:
-            call = typed_output(worker.last_said, dict[str, Any])
-            arguments = call.get("arguments") or call.get("input") or call.get("parameters")
-            if call.get("name") == tool.name and isinstance(arguments, dict):
-                return tool.parameters.parse(arguments)
-    return None
 
 
 def plan_submission(tools: Collection[str], finished: Collection[str]) -> AnyTool:

@@ -1,54 +1,68 @@
-"""A worker's hold on one of the run's slots and one of the pool's processes."""
+"""A worker's use of one of its run's slots, and of a process from the pool to run its tools."""
 
 import anyio
 
 from outlay import events
+from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal
 from outlay.engine.worker.assignment import Assignment
-from outlay.money.quote import Need
+from outlay.pool.fair_share import Holder
 from outlay.pool.link import Link, WorkerUnavailable
+from outlay.pool.pool import Workers
 from outlay_protocol.errors import Disconnected, ProtocolError
 from outlay_protocol.messages import Assign, Begin, Dismiss, FromWorker, Think, ToWorker
 
 SILENCE_SECONDS = 30.0
-"""How long a worker that is running no tool may take to answer."""
+"""How long a process that is running no tool may take to answer."""
 _TRIES = 3
-_PATIENCE = 0.2
-"""The share of its time that a worker waits for others, who may be in a slow tool."""
+_DEADLINE_DRIFT = 1.0
 
 
 class WorkerLost(Exception):
-    """The worker died, went silent, or broke the protocol."""
+    """The process died, went silent, or broke the protocol."""
 
 
-class Seat:
-    def __init__(self, assignment: Assignment) -> None:
+class ProcessSlot:
+    def __init__(
+        self,
+        assignment: Assignment,
+        recorder: Recorder,
+        processes: Workers,
+        slots: anyio.Semaphore,
+    ) -> None:
         self._assignment, self._worker = assignment, assignment.worker
-        self._session, self._pool = assignment.session, assignment.session.services.pool
+        self._emit, self._pool, self._slots = recorder.emit, processes, slots
+        self._holder = Holder(recorder.state.tenant, recorder.state.id)
+        self._workspace = recorder.state.settings.dir
         self._has_slot = False
         self._link: Link | None = None
+        self._deadline_told = 0.0
         self._at_rest = False
         self.lapsed = False
-        """The last worker to be killed had lost its host."""
+        """The last process to be killed had lost its host."""
 
     @property
     def taken(self) -> bool:
         return bool(self._link) or not self._assignment.tools
 
     async def give_way(self) -> None:
-        """Between turns, drop a process that is lost, or that another run has more right to."""
+        """Between turns, drop a process that is lost, or that another run has more right to.
+
+        So too if the clock has stood still, since the process knows the deadline as a date.
+        """
         if self._link and self._link.lapsed:
             await self.kill()
-        if self._link and self._pool.places.owed_by(self._session.holder):
+        drift = abs(self._assignment.unix_deadline - self._deadline_told)
+        if self._link and (self._pool.places.owed_by(self._holder) or drift > _DEADLINE_DRIFT):
             await self.leave()
 
     async def take(self) -> None:
-        """Return with a worker that is waiting to be told what to do."""
+        """Return with a process that is waiting to be told what to do."""
         await self.give_way()
         if self.taken:
             return None
         if not self._has_slot:
-            await self._session.slots.acquire()
+            await self._slots.acquire()
             self._has_slot = True
         for _ in range(self._pool.places.size + _TRIES):  # Every idle one may be dead.
             try:
@@ -67,11 +81,11 @@ class Seat:
                     pass
                 else:
                     link, self._link = self._link, None
-                    self._pool.release(self._session.holder, link)
+                    self._pool.release(self._holder, link)
         await self.kill()
         if self._has_slot:
             self._has_slot = False
-            self._session.slots.release()
+            self._slots.release()
 
     async def kill(self) -> str:
         link, self._link = self._link, None
@@ -81,18 +95,7 @@ class Seat:
             return await link.kill()
         finally:
             self.lapsed = link.lapsed
-            self._pool.release(self._session.holder, None)
-
-    async def wait_for_budget(self, need: Need) -> None:
-        """Let another have the seat until it is this worker's turn, or stop if it never will be."""
-        treasury, clock = self._session.treasury, self._session.clock
-        worker, reserve = self._worker.id, self._assignment.reserve("work")
-        while True:
-            patience = max(_PATIENCE * self._assignment.seconds_left(), 1)
-            with clock.move_on_at(clock.now() + patience):
-                return await treasury.wait_for_turn(worker, need, reserve, self.leave)
-            if treasury.lend_out_of_turn(worker, need, reserve):
-                return None
+            self._pool.release(self._holder, None)
 
     async def send(self, message: ToWorker) -> None:
         assert self._link
@@ -124,12 +127,11 @@ class Seat:
 
     async def _assign(self) -> None:
         def waiting() -> None:
-            self._session.emit(events.Waiting(self._worker.id, "host"))
+            self._emit(events.Waiting(self._worker.id, "host"))
 
         try:
-            workspace = self._session.settings.dir
-            self._link = await self._pool.acquire(self._session.holder, workspace, waiting)
+            self._link = await self._pool.acquire(self._holder, self._workspace, waiting)
         except WorkerUnavailable as error:
             raise Fatal(str(error)) from error
-        deadline = self._session.clock.unix_time_of(self._assignment.deadline)
-        await self.next_request(Assign(self._session.settings.dir, deadline, self._worker.seen))
+        self._deadline_told = self._assignment.unix_deadline
+        await self.next_request(Assign(self._workspace, self._deadline_told, self._worker.seen))

@@ -5,11 +5,13 @@ from collections.abc import Callable
 import anyio
 
 from outlay import events
+from outlay.engine.books.controls import Controls
+from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
-from outlay.engine.books.treasury import refusal
+from outlay.engine.books.treasury import Treasury, refusal
 from outlay.engine.worker.assignment import Assignment
-from outlay.engine.worker.attempt import Order, Payer
-from outlay.engine.worker.process_slot import Seat
+from outlay.engine.worker.attempt import Attempts, Order
+from outlay.engine.worker.process_slot import ProcessSlot
 from outlay.model.failures import Failure
 from outlay.model.outage import backoff
 from outlay.model.reply import Reply
@@ -21,16 +23,27 @@ from outlay.money.quote import Quote
 MOST_CHARGED_ATTEMPTS = 8
 ONE_TOKEN = Appetite(1, 1, 1, 1)
 _FIRST_TENANT_WAIT, _LONGEST_TENANT_WAIT = 0.02, 1.0
-_LONGEST_SEATED_WAIT = 5.0
+_LONGEST_WAIT_IN_SLOT = 5.0
 
 
-class Caller:
-    def __init__(self, assignment: Assignment, seat: Seat, payer: Payer) -> None:
-        self._assignment, self._seat, self._payer = assignment, seat, payer
-        self._session, self._worker = assignment.session, assignment.worker
-        self._gateway, self._treasury = self._session.services.gateway, self._session.treasury
-        model = assignment.preamble.model
-        self._outage, self._abilities = self._gateway.outages[model], self._gateway.abilities(model)
+class Retries:
+    def __init__(
+        self,
+        assignment: Assignment,
+        attempts: Attempts,
+        slot: ProcessSlot,
+        treasury: Treasury,
+        controls: Controls,
+        recorder: Recorder,
+    ) -> None:
+        self._assignment, self._worker = assignment, assignment.worker
+        self._attempts, self._outage, self._abilities = (
+            attempts,
+            attempts.outage,
+            attempts.abilities,
+        )
+        self._slot, self._treasury, self._controls = slot, treasury, controls
+        self._emit, self._clock = recorder.emit, recorder.clock
         self._crowded: tuple[Conversation, int] | None = None
         """The most output that the server has room for, after that conversation."""
 
@@ -67,35 +80,35 @@ class Caller:
         wait = _FIRST_TENANT_WAIT
         while True:
             order, quote, output = await self._until_ready(compose)
-            if reply := await self._payer.attempt(order, quote, output, turn):
+            if reply := await self._attempts.attempt(order, quote, output, turn):
                 return order, reply
             if wait == _FIRST_TENANT_WAIT:
-                self._payer.say_waiting()
-            await self._seat.leave()
+                self._attempts.say_waiting()
+            await self._slot.leave()
             await anyio.sleep(wait)
             wait = min(2 * wait, _LONGEST_TENANT_WAIT)
 
     async def _until_ready(self, compose: Callable[[], Order]) -> tuple[Order, Quote, int]:
         """Return, with the call's `max_tokens`, at a moment when nothing is in its way."""
-        await self._seat.give_way()
+        await self._slot.give_way()
         first_in_line = False
         while True:
             order = self._probe() if self._outage.costly else compose()
-            quote, works = self._payer.quote(order.request), order.purpose == "work"
+            quote, works = self._attempts.quote(order.request), order.purpose == "work"
             need, purse = quote.need(order.appetite.least), self._assignment.purse(order.purpose)
             behind, first_in_line = self._treasury.has_line and not first_in_line, False
-            if self._session.paused:
-                await self._session.until_unpaused()
-            elif self._payer.busy:
-                await self._payer.ended.next().wait()
+            if self._controls.paused:
+                await self._controls.until_unpaused()
+            elif self._attempts.busy:
+                await self._attempts.ended.next().wait()
             elif self._outage.failure and self._outage.wait:
                 await self._sit_out(self._outage.failure)
             elif works and not policy.may_go(need, purse):
-                await self._seat.wait_for_budget(need)
+                await self._assignment.wait_for_budget(need, self._slot.leave)
             elif stop := refusal(need, purse):
                 raise stop
-            elif works and not self._seat.taken:
-                await self._seat.take()
+            elif works and not self._slot.taken:
+                await self._slot.take()
             elif behind or not (output := self._max_tokens(order, quote, purse)):
                 await self._wait_for_room(order, quote)
                 first_in_line = True
@@ -105,7 +118,7 @@ class Caller:
     def _max_tokens(self, order: Order, quote: Quote, purse: policy.Purse) -> int | None:
         appetite = order.appetite
         most = min(appetite.most, self.most_output(order.request))
-        enough = 0 if self._session.short_of_time else appetite.enough
+        enough = 0 if self._assignment.short_of_time else appetite.enough
         return policy.max_tokens(quote, appetite._replace(enough=enough, most=most), purse)
 
     async def _wait_for_room(self, order: Order, quote: Quote) -> None:
@@ -116,13 +129,13 @@ class Caller:
 
     async def _sit_out(self, failure: Failure, own_wait: float = 0.0) -> None:
         """Wait until a call may leave, and for `own_wait` at least."""
-        seconds_left = self._assignment.latest - self._session.clock.now()
-        if self._outage.asked_wait > max(seconds_left, _LONGEST_SEATED_WAIT):
+        seconds_left = self._assignment.latest - self._clock.now()
+        if self._outage.asked_wait > max(seconds_left, _LONGEST_WAIT_IN_SLOT):
             wait = f"It asks for a wait of {self._outage.asked_wait:.0f} s."
             raise Stop("deadline", f"{failure.message} {wait}")
-        self._session.emit(events.Waiting(self._worker.id, "model", failure.message))
-        if max(own_wait, self._outage.wait) > _LONGEST_SEATED_WAIT:
-            await self._seat.leave()
+        self._emit(events.Waiting(self._worker.id, "model", failure.message))
+        if max(own_wait, self._outage.wait) > _LONGEST_WAIT_IN_SLOT:
+            await self._slot.leave()
         await self._outage.sit_out(own_wait)
 
     def _adjust(self, request: Request, reply: Reply, failure: Failure) -> bool:

@@ -4,13 +4,15 @@ import functools
 from typing import Literal
 
 from outlay import events
-from outlay.engine.books.stops import LIMITS, Stop
+from outlay.engine.books.meter import Meter
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.books.stops import Stop
 from outlay.engine.books.treasury import refusal
 from outlay.engine.worker import prompts
 from outlay.engine.worker.assignment import Assignment
-from outlay.engine.worker.attempt import Order, Payer, usable
+from outlay.engine.worker.attempt import Attempts, Order, usable
 from outlay.engine.worker.compaction import TYPICAL_SUMMARY, Outlook
-from outlay.engine.worker.retries import Caller
+from outlay.engine.worker.retries import Retries
 from outlay.model.reply import Reply
 from outlay.model.request import Conversation, Mode, Preamble, Request, text_blocks, text_of
 from outlay.money import policy
@@ -18,19 +20,27 @@ from outlay.money.policy import Appetite
 from outlay.money.quote import Need
 from outlay.state.digest import digest, unreported
 from outlay_protocol.budget import Amount
+from outlay_protocol.result import LIMITS
 
 _TURNS_AFTER_FAILED_SUMMARY = 5
-_MOST_FRUITLESS_STARTS = 3
+_MOST_FRUITLESS_RESTARTS = 3
 _DIGEST_SIZES = (20_000, 8_000, 1_500)
 _SUMMARY = Appetite(policy.LEAST_OUTPUT, policy.USEFUL_OUTPUT, policy.USEFUL_OUTPUT, 16_000)
 _LAST_WORDS = _SUMMARY._replace(least=512)
 
 
-class Shrinker:
-    def __init__(self, assignment: Assignment, caller: Caller, payer: Payer) -> None:
-        self._assignment, self._caller, self._payer = assignment, caller, payer
-        self._session, self._worker = assignment.session, assignment.worker
-        self._no_summary_before = self._fruitless_starts = 0
+class Summaries:
+    def __init__(
+        self,
+        assignment: Assignment,
+        retries: Retries,
+        attempts: Attempts,
+        meter: Meter,
+        recorder: Recorder,
+    ) -> None:
+        self._assignment, self._worker = assignment, assignment.worker
+        self._retries, self._attempts, self._meter = retries, attempts, meter
+        self._emit, self._state = recorder.emit, recorder.state
 
     async def summarise_if_due(self, output: int) -> None:
         """`output` is what the worker's replies should have room for."""
@@ -39,11 +49,11 @@ class Shrinker:
         outlook = Outlook(worker.conversation, unsent, assignment.tariff)
         window = assignment.context_window
         reason = outlook.reason_to_summarise(window, purse.unspent, output, purse.rivals)
-        if not reason or worker.exchanges < self._no_summary_before:
+        tried = worker.summary_tried_in
+        if not reason or (tried and worker.exchanges < tried + _TURNS_AFTER_FAILED_SUMMARY):
             return
         if reason == "budget" and self._refusal_to_go_on("-" * TYPICAL_SUMMARY):
             return
-        self._no_summary_before = worker.exchanges + _TURNS_AFTER_FAILED_SUMMARY
         try:
             reply = await self._ask_for_words([prompts.SUMMARISE], "summary", _SUMMARY)
         except Stop as stop:
@@ -51,8 +61,7 @@ class Shrinker:
                 raise
             return
         if usable(reply, "summary"):
-            self._session.emit(events.Compacted(worker.id, text_of(reply.content), reason))
-            self._no_summary_before = 0
+            self._emit(events.Compacted(worker.id, text_of(reply.content), reason))
 
     def shrink_or_stop(self, unaffordable: Request, stop: Stop) -> None:
         """Go on from a digest, if that is much shorter and the budget would then buy more work.
@@ -60,10 +69,11 @@ class Shrinker:
         If not, it stops for what the shortest lacks, which may be another limit than `stop`'s.
         """
         for size in _DIGEST_SIZES if self._worker.conversation.messages else ():
-            notes = digest(self._session.state, self._worker, size)
+            notes = digest(self._state, self._worker, size)
             if 2 * self._fresh(notes).most_input < unaffordable.most_input:
                 if not (refused := self._refusal_to_go_on(notes)):
-                    return self._session.emit(events.Compacted(self._worker.id, notes, "budget"))
+                    self._emit(events.Compacted(self._worker.id, notes, "budget"))
+                    return
                 stop = refused
         raise stop
 
@@ -71,16 +81,16 @@ class Shrinker:
         """The server won't take the conversation, so go on from a digest."""
         conversation = self._worker.conversation
         fruitless = reason == "history_refused" and conversation.exchanges == 1
-        self._fruitless_starts = self._fruitless_starts + 1 if fruitless else 0
-        if not conversation.messages or self._fruitless_starts > _MOST_FRUITLESS_STARTS:
+        too_often = self._worker.setbacks.fruitless_restarts >= _MOST_FRUITLESS_RESTARTS
+        if not conversation.messages or (fruitless and too_often):
             raise Stop("error", problem)
         size = min(conversation.tokens, 20_000) if reason == "too_long" else 20_000
-        notes = digest(self._session.state, self._worker, size)
-        self._session.emit(events.Compacted(self._worker.id, notes, reason))
+        notes = digest(self._state, self._worker, size)
+        self._emit(events.Compacted(self._worker.id, notes, reason))
 
     async def wrap_up(self, stop: Stop) -> None:
         """Get the worker's last words, from its whole conversation or else from a digest."""
-        order, state, worker = prompts.wrap_up(stop), self._session.state, self._worker
+        order, state, worker = prompts.wrap_up(stop), self._state, self._worker
         texts = [*prompts.unsent(worker), *unreported(state, worker)[-10:], order]
         ways = [functools.partial(self._ask_for_words, texts, "wrap_up", _LAST_WORDS)]
         bare = Preamble(self._assignment.preamble.model, order)
@@ -106,14 +116,14 @@ class Shrinker:
             request = Request(preamble, worker.conversation, worker.user_turn(texts), mode)
             return await self._ask(request, purpose, appetite)
 
-        if self._payer.cached:
+        if self._attempts.cached:
             reply = await ask("words")
             if not any(block["type"] == "tool_use" for block in reply.content):
                 return reply
         return await ask("no_tools")
 
     async def _ask(self, request: Request, purpose: events.Purpose, appetite: Appetite) -> Reply:
-        return await self._caller.ask(lambda: Order(request, purpose, appetite))
+        return await self._retries.ask(lambda: Order(request, purpose, appetite))
 
     def _fresh(self, notes: str) -> Request:
         history, opening = self._worker.conversation.afresh(), prompts.opening(self._worker, notes)
@@ -121,7 +131,7 @@ class Shrinker:
 
     def _refusal_to_go_on(self, notes: str) -> Stop | None:
         """It must afford two turns, since the first may go on finding its place."""
-        worst, likely = self._payer.quote(self._fresh(notes)).need(policy.LEAST_OUTPUT)
+        worst, likely = self._attempts.quote(self._fresh(notes)).need(policy.LEAST_OUTPUT)
         need = Need(worst + likely, likely + likely)
         if stop := refusal(need, self._assignment.purse()):
             return Stop(stop.reason, needed=worst)
@@ -130,7 +140,7 @@ class Shrinker:
     def _purse(self) -> policy.Purse:
         """The tenant's cap may be the nearer limit."""
         purse = self._assignment.purse()
-        beyond_cap = max(purse.unspent.nano_usd - self._payer.cap_left, 0)
+        beyond_cap = max(purse.unspent.nano_usd - self._meter.cap_left, 0)
         if not beyond_cap:
             return purse
         out_of_reach = Amount(int(beyond_cap))

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-import anyio
-
+from outlay import events
 from outlay.engine.books.interruptions import cut_short, summary_of
-from outlay.engine.worker.approval import request_approval
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.worker.approval import Approvals
 from outlay.engine.worker.assignment import Assignment
-from outlay.guards.repeats import Repeats
+from outlay.guards.permissions import Permissions
 from outlay.money import policy
 from outlay.money.quote import Need
 from outlay.state.worker import OpenCall
@@ -28,6 +28,18 @@ class Cleared:
     def effect(self) -> Effect:
         return "read" if self.intent.reads_on else self.tool.effect
 
+    def start(self, worker: str) -> events.ToolStarted:
+        return events.ToolStarted(
+            worker,
+            self.call.id,
+            self.call.tool,
+            self.effect,
+            self.counted,
+            self.intent.change,
+            self.intent.fingerprint,
+            polls=bool(self.tool.max_polls),
+        )
+
 
 @dataclass
 class Ruling:
@@ -40,10 +52,21 @@ class Ruling:
     needs_budget: bool = False
 
 
-class Admission:
-    def __init__(self, assignment: Assignment, repeats: Repeats) -> None:
-        self._assignment, self._repeats = assignment, repeats
-        self._session, self._worker = assignment.session, assignment.worker
+class ToolGate:
+    def __init__(
+        self,
+        assignment: Assignment,
+        permissions: Permissions,
+        approvals: Approvals,
+        recorder: Recorder,
+    ) -> None:
+        self._assignment, self._worker = assignment, assignment.worker
+        self._permissions, self._approvals, self._redactor = (
+            permissions,
+            approvals,
+            recorder.redactor,
+        )
+        self._state, self._clock = recorder.state, recorder.clock
 
     def rule_on(self, intents: list[Intent]) -> Ruling:
         ruling = Ruling()
@@ -65,7 +88,7 @@ class Admission:
         if call.decision and not call.decision.approved:
             message = f"A person denied this call. {call.decision.reason}".strip()
             return failure(summary_of(call), "denied", message, Forbidden.hint)
-        if intent.change and self._session.holds_key(intent.change.before or b""):
+        if intent.change and self._redactor.finds(intent.change.before or b""):
             # The journal would have to keep the key, for undo.
             message = "This file holds the API key, so it can't be changed."
             return failure(summary_of(call), "forbidden", message, Forbidden.hint)
@@ -73,19 +96,20 @@ class Admission:
 
     def _admit(self, call: OpenCall, intent: Intent, ruling: Ruling) -> Envelope | None:
         assignment, tool = self._assignment, self._assignment.tools[call.tool]
-        if tool.name == assignment.submit_tool:
+        submit_tool = self._worker.agent.ends_by
+        if tool.name == submit_tool:
             ruling.cleared.append(Cleared(call, tool, intent, counted=False))
             return None
         # A read that is run again after an interruption has been counted already.
         cleared = Cleared(call, tool, intent, counted=call.started_as is None)
-        verdict = self._session.permissions.judge(
-            tool.name, cleared.effect, intent.subject, self._session.state.always_allowed
+        verdict = self._permissions.judge(
+            tool.name, cleared.effect, intent.subject, self._state.always_allowed
         )
         if verdict == "deny":
             return failure(summary_of(call), "denied", "A rule forbids this call.", Forbidden.hint)
 
-        now = anyio.current_time()
-        wait = self._repeats.wait_for(tool.name, intent.fingerprint, tool.max_polls, now)
+        terms = tool.name, intent.fingerprint, tool.max_polls, self._clock.now()
+        wait = 0.0 if call.started_as else self._worker.repeats.wait_for(*terms)
         if wait is None or any(c.intent.fingerprint == intent.fingerprint for c in ruling.cleared):
             return _duplicate(call, tool)
         if wait > assignment.seconds_left():
@@ -94,13 +118,13 @@ class Admission:
 
         wanted = Amount(tool_calls=sum(each.counted for each in [*ruling.cleared, cleared]))
         if not policy.may_go(Need(wanted, wanted), assignment.purse()):
-            if assignment.submit_tool:
-                hint = f"Call {assignment.submit_tool} now."
+            if submit_tool:
+                hint = f"Call {submit_tool} now."
                 return failure(summary_of(call), "budget", "No tool calls are left.", hint)
             ruling.needs_budget = True
         elif verdict == "ask" and not call.decision:
             if not call.approval:
-                request_approval(self._session, self._worker, call, tool, intent)
+                self._approvals.request(self._worker, call, tool, intent)
             ruling.needs_person = call
         else:
             ruling.cleared.append(cleared)

@@ -1,4 +1,4 @@
-"""Runs a batch of cleared calls under their time limits, and kills a worker that passes one."""
+"""Runs a batch of cleared calls under their time limits, and kills a process that passes one."""
 
 from collections.abc import Callable
 
@@ -8,23 +8,26 @@ import msgspec
 from outlay import events
 from outlay.concurrency import task_group
 from outlay.engine.books.interruptions import cut_short
-from outlay.engine.worker.assignment import Assignment
-from outlay.engine.worker.process_slot import Seat, WorkerLost
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.worker.process_slot import ProcessSlot, WorkerLost
 from outlay.engine.worker.tool_gate import Cleared
 from outlay_protocol.envelope import Envelope, decode_envelope
 from outlay_protocol.messages import Finished, Proceed
+from outlay_protocol.text import well_formed
 from outlay_workers.toolbox import Toolbox
 
 Report = Callable[[Cleared, Envelope, dict[str, str]], None]
 
 
 class Watchdog:
-    def __init__(self, assignment: Assignment, seat: Seat, hosted: Toolbox, report: Report) -> None:
-        self._session, self._worker = assignment.session, assignment.worker
-        self._seat, self._hosted, self._report = seat, hosted, report
+    def __init__(
+        self, worker: str, slot: ProcessSlot, hosted: Toolbox, report: Report, recorder: Recorder
+    ) -> None:
+        self._worker, self._slot, self._hosted, self._report = worker, slot, hosted, report
+        self._emit, self._suspended = recorder.emit, recorder.clock.suspended
 
     async def run(self, batch: list[Cleared]) -> bool:
-        """Returns whether the worker lived through it."""
+        """Returns whether the process lived through it."""
         remote = {each.call.id: each for each in batch if not each.tool.host}
         if len(remote) == len(batch):
             return await self._watch(remote)
@@ -38,22 +41,24 @@ class Watchdog:
                 self._report(each, cut_short(each.call, "exception", "It cancelled itself."), {})
         return survived
 
-    async def kill(self, reason: str) -> str:
-        ending = await self._seat.kill()
-        reason = self._session.redact(reason or ending or "it went away")
-        self._session.emit(events.WorkerKilled(self._worker.id, reason, self._seat.lapsed))
+    async def kill(self, reason: str, preparing: str | None = None) -> str:
+        ending = await self._slot.kill()
+        reason = well_formed(reason or ending or "it went away")
+        self._emit(events.WorkerKilled(self._worker, reason, self._slot.lapsed, preparing))
         return reason
 
     async def _watch(self, running: dict[str, Cleared]) -> bool:
-        began = anyio.current_time()
+        began = anyio.current_time() - self._suspended()
         try:
-            await self._seat.send(Proceed(list(running)))
+            await self._slot.send(Proceed(list(running)))
             while running:
                 first = min(running.values(), key=lambda each: each.tool.timeout)
-                with anyio.CancelScope(deadline=began + first.tool.timeout) as limit:
+                asleep = self._suspended()
+                with anyio.CancelScope(deadline=began + asleep + first.tool.timeout) as limit:
                     await self._take_result(running)
-                if limit.cancelled_caught:
-                    # Reads that ran beside it stay unanswered, and so run again on a fresh worker.
+                # If it was this process that stood still, the result may be waiting.
+                if limit.cancelled_caught and self._suspended() == asleep:
+                    # Reads that ran beside it stay unanswered, and so run again on a fresh process.
                     await self.kill(
                         f"{first.tool.name} ran past its {first.tool.timeout:g} s limit"
                     )
@@ -67,7 +72,7 @@ class Watchdog:
         return True
 
     async def _take_result(self, running: dict[str, Cleared]) -> None:
-        message = await self._seat.receive()
+        message = await self._slot.receive()
         if not isinstance(message, Finished) or message.call_id not in running:
             raise WorkerLost(f"it sent {type(message).__name__} out of turn")
         try:

@@ -17,7 +17,8 @@ class Undone(NamedTuple):
 
 def undo(state: RunState) -> Undone:
     workspace, undone = Path(state.settings.dir), Undone([], {})
-    for change in state.files.changes:
+    # New files go first, which on a full disk makes room for the rest.
+    for change in sorted(state.files.changes, key=lambda change: change.before is not None):
         try:
             place = confine(workspace, change.path, writing=True)
             now = place.read_bytes() if place.is_file() else None

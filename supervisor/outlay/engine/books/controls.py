@@ -1,0 +1,90 @@
+"""What can be done to a run from outside while it goes: halt, pause, cancel, steer and decide."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import anyio
+
+from outlay import events
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.books.stops import Stop
+from outlay.spec.commands import Cancel, Command, Decide, Steer
+
+_Scopes = dict[str, anyio.CancelScope]
+
+
+class Controls:
+    def __init__(self, recorder: Recorder, *, attended: bool) -> None:
+        """A run that is not `attended` has nobody to ask, and parks when it needs a person."""
+        self._recorder, self._state, self._attended = recorder, recorder.state, attended
+        self.scope = anyio.CancelScope()
+        """Around all of the run's work."""
+        self.halted: Stop | None = None
+        self.parked = self.paused = False
+        self.finishing = False
+        """Its answer is settled, so an instruction would be too late."""
+        self._workers: _Scopes = {}
+        self._tool_turns: _Scopes = {}
+
+    def halt(self, stop: Stop, *, parked: bool = False) -> None:
+        """End the run now, with no more model calls."""
+        # A person's cancel also ends a run that was only about to park.
+        if not self.halted or (stop.reason == "cancelled" and not parked):
+            self.halted, self.parked = stop, parked
+            self.scope.cancel()
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self._recorder.clock.set_stopped("paused", paused)
+        self._recorder.changed.send()
+
+    async def until_unpaused(self) -> None:
+        await self._recorder.changed.until(lambda: not self.paused)
+
+    def set_stalled(self, stalled: bool) -> None:
+        """It is stalled when only a person can move it on."""
+        self._recorder.clock.set_stopped("person", stalled)
+        if stalled and not self._attended:
+            self.halt(Stop("approval"))
+
+    def hears(self, command: Command) -> bool:
+        """If not, the command stays in the journal until the run is resumed."""
+        if self._state.ended:
+            return False
+        return command == Cancel() or not (self.halted or self.finishing)
+
+    def obey(self, command: Command) -> None:
+        emit = self._recorder.emit
+        match command:
+            case Cancel(None):
+                self.halt(Stop("cancelled"))
+            case Cancel(str(worker)) if worker in self._state.unfinished:
+                emit(events.CancelAsked(worker))
+                if scope := self._workers.get(worker):
+                    scope.cancel()
+            case Steer(text, worker, interrupt):
+                emit(events.Steered(text, worker))
+                for name, scope in self._tool_turns.items():
+                    if interrupt and worker in (None, name):
+                        scope.cancel()
+            case Decide(approval, decision) if approval in self._state.approvals:
+                asker = self._state.approvals[approval].worker
+                emit(events.ApprovalDecided(asker, approval, decision))
+                self._recorder.clock.set_stopped("person", False)
+
+    def cancellable(self, worker: str) -> AbstractContextManager[anyio.CancelScope]:
+        """A scope that a cancel of this worker ends."""
+        return _scope(self._workers, worker)
+
+    def interruptible(self, worker: str) -> AbstractContextManager[anyio.CancelScope]:
+        """A scope that an instruction with `interrupt` ends."""
+        return _scope(self._tool_turns, worker)
+
+
+@contextmanager
+def _scope(scopes: _Scopes, worker: str) -> Iterator[anyio.CancelScope]:
+    with anyio.CancelScope() as scopes[worker]:
+        try:
+            yield scopes[worker]
+        finally:
+            del scopes[worker]

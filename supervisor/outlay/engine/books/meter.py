@@ -1,0 +1,150 @@
+"""The only code that holds money and settles it. It knows accounts, and nothing of who uses them.
+
+    with meter.open(worst_case, say_waiting) as hold:
+        await hold.reserve(least, most)         # from the tenant's cap
+        if await hold.place(ModelCalled(...)):  # in the ledger, and on disk
+            ...                                 # only now may the call leave
+        hold.settle(ModelReplied(...))
+
+An account may have any number of holds open.
+"""
+
+import math
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import anyio.lowlevel
+
+from outlay import events
+from outlay.concurrency import Pulse
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.books.stops import Fatal
+from outlay.money.caps import Grant
+from outlay_protocol.budget import NOTHING, Amount
+
+
+class SharedCaps(Protocol):
+    """Caps that other supervisors draw on too. Amounts are in nano-dollars."""
+
+    async def reserve(
+        self, tenant: str, hold: str, least: int, most: int, waiting: Callable[[], None]
+    ) -> Grant:
+        """However this ends, the hold must then be settled."""
+
+    def settle(self, tenant: str, hold: str, cost: int) -> None: ...
+
+
+class Meter:
+    def __init__(self, recorder: Recorder, shared: SharedCaps | None = None) -> None:
+        self.recorder, self.shared = recorder, shared
+        self.promised = NOTHING
+        """Granted, and not yet in the ledger."""
+        self.changed = Pulse()
+        self.cap_left: float = math.inf
+        """The nano-dollars left of the tenant's cap, as last heard."""
+
+    @contextmanager
+    def promise(self, amount: Amount) -> Iterator[None]:
+        self.promised += amount
+        try:
+            yield
+        finally:
+            self.promised -= amount
+            self.changed.send()
+
+    @contextmanager
+    def open(self, most: Amount, waiting: Callable[[], None] = lambda: None) -> Iterator["Hold"]:
+        """The run must have room for `most`. `waiting` is called if a cap is out of reach.
+
+        Raises `Fatal` on leaving if the call cost more than was held.
+        """
+        hold = Hold(self, most, waiting)
+        try:
+            yield hold
+        finally:
+            hold.close()
+        hold.check_bound()
+
+
+class Hold:
+    def __init__(self, meter: Meter, most: Amount, waiting: Callable[[], None]) -> None:
+        self._meter, self._recorder, self._waiting = meter, meter.recorder, waiting
+        self._tenant = meter.recorder.state.tenant
+        self._promised = most
+        meter.promised += most
+        self._shared_as: str | None = None
+        self._reserved_as: str | None = None
+        self._call: events.ModelCalled | None = None
+        self._cost: Amount | None = None
+
+    async def reserve(self, least: int, most: int) -> Grant:
+        """What the tenant's caps allow of `most` nano-dollars. If refused, it may ask for less."""
+        grant, log, shared = Grant(most), self._recorder.log, self._meter.shared
+        if shared:
+            self._shared_as = secrets.token_hex(8)
+            grant = await shared.reserve(self._tenant, self._shared_as, least, most, self._waiting)
+        # Skipped with no cap, to save a write. Storing the hold then shows if one has appeared.
+        if grant.nano_usd is not None and log.tenant_is_capped:
+            self._reserved_as = f"r{secrets.token_hex(8)}"
+            here = await log.reserve(self._reserved_as, least, grant.nano_usd)
+            grant = here if here.unspent is not None else here._replace(unspent=grant.unspent)
+            if here.unspent is None:  # It has no cap after all, so nothing was set aside.
+                self._reserved_as = None
+        if grant.nano_usd is None:
+            self._release(0)
+        self._meter.cap_left = math.inf if grant.unspent is None else grant.unspent
+        return grant
+
+    async def place(self, call: events.ModelCalled) -> bool:
+        """Put the hold on record. False if the call may not leave: a cap has just been set."""
+        call.reserved, self._reserved_as = self._reserved_as, None
+        self._end_promise()
+        self._call = self._recorder.emit(call)
+        await self._recorder.commit()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        return bool(call.reserved) or not self._recorder.log.tenant_is_capped
+
+    def settle(self, reply: events.ModelReplied) -> None:
+        self._recorder.emit(reply)
+        self._cost = reply.cost
+        self._meter.cap_left -= reply.cost.nano_usd
+
+    def close(self) -> None:
+        """A hold that was placed and never settled is charged in full."""
+        if self._call and self._cost is None:
+            self.settle(_lost(self._call, "The call ended with no word of its cost."))
+        self._release((self._cost or NOTHING).nano_usd)
+        self._end_promise()
+
+    def check_bound(self) -> None:
+        if self._call and self._cost and (part := self._call.held.lacks(self._cost)):
+            cost, held = self._cost, self._call.held
+            raise Fatal(
+                f"The server reported more {part} than the most that the call should have cost"
+                f" (${cost.usd:.4f} and {cost.tokens} tokens against ${held.usd:.4f} and"
+                f" {held.tokens}), so the budget can't be kept: check the server."
+            )
+
+    def _release(self, cost: int) -> None:
+        if self._meter.shared and self._shared_as:
+            self._meter.shared.settle(self._tenant, self._shared_as, cost)
+        if self._reserved_as:
+            self._recorder.log.release(self._reserved_as)
+        self._shared_as = self._reserved_as = None
+
+    def _end_promise(self) -> None:
+        self._meter.promised -= self._promised
+        self._promised = NOTHING
+        self._meter.changed.send()
+
+
+def forfeit_holds(recorder: Recorder) -> None:
+    """Charge in full each hold that a crash left open."""
+    for call in list(recorder.state.calls_in_flight.values()):
+        recorder.emit(_lost(call, "The supervisor stopped before the reply was recorded."))
+
+
+def _lost(call: events.ModelCalled, why: str) -> events.ModelReplied:
+    return events.ModelReplied(call.worker, call.seq, call.held, call.held.nano_usd, error=why)

@@ -1,0 +1,63 @@
+"""Puts a run together from its parts, giving each only what it uses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from outlay.engine.books.controls import Controls
+from outlay.engine.books.meter import Meter, SharedCaps
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.books.treasury import Treasury
+from outlay.engine.run.closing import Closing
+from outlay.engine.run.conductor import Conductor
+from outlay.engine.run.planning import Planning
+from outlay.engine.run.subtasks import Subtasks
+from outlay.engine.run.verification import Verification
+from outlay.engine.worker.approval import Approvals
+from outlay.engine.worker.crew import Crew
+from outlay.engine.worker.toolkit import Toolkit
+from outlay.pool.pool import Workers
+from outlay.spec.approvals import Approver, PlanReviewer
+from outlay.spec.settings import Code
+from outlay.store.mail import Mail
+from outlay_workers.tools import AnyTool
+
+if TYPE_CHECKING:
+    from outlay.model.gateway import Gateway
+
+
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    """What a supervisor lends to each of its runs."""
+
+    gateway: "Gateway"
+    processes: Workers
+    host_tools: Mapping[str, AnyTool]
+    mail: Mail
+    approver: Approver | None
+    plan_reviewer: PlanReviewer | None
+    shared_caps: SharedCaps | None
+
+
+def conductor_for(recorder: Recorder, services: Services, code: Code) -> Conductor:
+    state, gateway = recorder.state, services.gateway
+    tariffs = gateway.tariffs(state.settings.price_of)
+
+    controls = Controls(recorder, attended=bool(services.approver))
+    meter = Meter(recorder, services.shared_caps)
+    treasury = Treasury(recorder, meter, controls.set_stalled)
+
+    toolkit = Toolkit(state, services.host_tools)
+    approvals = Approvals(recorder, treasury, services.mail, services.approver)
+    crew = Crew(
+        gateway, services.processes, toolkit, approvals, meter, treasury, controls, recorder
+    )
+
+    verification = Verification(crew, code, recorder)
+    return Conductor(
+        Planning(crew, toolkit, services.plan_reviewer, tariffs, recorder),
+        Subtasks(crew, toolkit, verification, tariffs, treasury, recorder),
+        Closing(crew, toolkit, verification, treasury, state),
+        controls,
+        recorder,
+    )

@@ -1,0 +1,103 @@
+"""A run's workers. This puts each one together from its parts, and sees it to its end."""
+
+from typing import TYPE_CHECKING
+
+import anyio
+
+from outlay import events
+from outlay.engine.books.controls import Controls
+from outlay.engine.books.ending import end_worker
+from outlay.engine.books.meter import Meter
+from outlay.engine.books.recorder import Recorder
+from outlay.engine.books.stops import Stop
+from outlay.engine.books.treasury import Treasury
+from outlay.engine.worker.approval import Approvals
+from outlay.engine.worker.assignment import Assignment
+from outlay.engine.worker.attempt import Attempts
+from outlay.engine.worker.cache_renewal import CacheRenewal
+from outlay.engine.worker.delegation import Delegation
+from outlay.engine.worker.loop import Review, WorkerLoop
+from outlay.engine.worker.model_turn import ModelTurn
+from outlay.engine.worker.process_slot import ProcessSlot
+from outlay.engine.worker.retries import Retries
+from outlay.engine.worker.summaries import Summaries
+from outlay.engine.worker.tool_gate import ToolGate
+from outlay.engine.worker.tool_turn import ToolTurn
+from outlay.engine.worker.toolkit import Toolkit
+from outlay.money import policy
+from outlay.pool.pool import Workers
+from outlay.state.worker import WorkerState
+from outlay_protocol.budget import Amount
+
+if TYPE_CHECKING:
+    from outlay.model.gateway import Gateway
+
+
+class Crew:
+    def __init__(
+        self,
+        gateway: "Gateway",
+        processes: Workers,
+        toolkit: Toolkit,
+        approvals: Approvals,
+        meter: Meter,
+        treasury: Treasury,
+        controls: Controls,
+        recorder: Recorder,
+    ) -> None:
+        self._gateway, self._processes = gateway, processes
+        self._toolkit, self._approvals = toolkit, approvals
+        self._meter, self._treasury, self._controls = meter, treasury, controls
+        self._recorder, self._state = recorder, recorder.state
+        self._slots = anyio.Semaphore(self._state.settings.workers, fast_acquire=True)
+        seconds_left = max(self._state.limits.seconds - recorder.clock.now(), 0)
+        self._reserve_time = policy.reserve_time(seconds_left)
+
+    async def oversee(
+        self, worker: WorkerState, review: Review | None = None
+    ) -> events.WorkerEnded:
+        """Take a worker from wherever its events leave it to its end."""
+        if not worker.outcome:
+            stop: Stop | None = Stop("cancelled")
+            if not worker.cancel_asked:
+                with self._controls.cancellable(worker.id):
+                    stop = await self._loop_for(worker).run(review)
+            end_worker(self._recorder, worker, stop)
+            self._treasury.review()
+        assert worker.outcome
+        return worker.outcome
+
+    async def consult(
+        self, job: events.Job, brief: str, share: Amount, review: Review | None = None
+    ) -> events.WorkerEnded:
+        """Hire a worker for one job and oversee it, unless that was done before a resume."""
+        if job.id not in self._state.workers:
+            self._recorder.emit(events.Hired(job))
+            self._recorder.emit(events.Briefed(job.id, brief))
+        worker = self._state.workers[job.id]
+        if not worker.outcome:
+            self._treasury.allocate({job.id: share})
+        return await self.oversee(worker, review)
+
+    def _loop_for(self, worker: WorkerState) -> WorkerLoop:
+        meter, treasury, controls = self._meter, self._treasury, self._controls
+        recorder, clock, toolkit = self._recorder, self._recorder.clock, self._toolkit
+        tools, hosted = toolkit.given_to(worker)
+        tariffs = self._gateway.tariffs(self._state.settings.price_of)
+        terms = Assignment(worker, tools, self._state, clock, treasury, tariffs, self._reserve_time)
+        slot = ProcessSlot(terms, recorder, self._processes, self._slots)
+
+        attempts = Attempts(terms, self._gateway, meter, treasury, recorder)
+        retries = Retries(terms, attempts, slot, treasury, controls, recorder)
+        summaries = Summaries(terms, retries, attempts, meter, recorder)
+        model_turn = ModelTurn(terms, retries, attempts, summaries, recorder)
+        renewal = CacheRenewal(terms, attempts, controls, clock)
+
+        gate = ToolGate(terms, toolkit.permissions, self._approvals, recorder)
+        tool_turn = ToolTurn(
+            terms, slot, hosted, gate, self._approvals, meter, treasury, controls, recorder
+        )
+        delegation = Delegation(terms, tool_turn, toolkit, treasury, recorder, self.oversee)
+        return WorkerLoop(
+            terms, model_turn, tool_turn, delegation, summaries, renewal, slot, recorder
+        )

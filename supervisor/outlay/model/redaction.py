@@ -1,0 +1,67 @@
+"""Keeps the model's credentials out of all that is stored, shown or traced."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+MASK = "[key]"
+_VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "AWS_BEARER_TOKEN_BEDROCK")
+_SHORTEST_KEY = 12
+"""A shorter placeholder, as local servers take, is no secret and may be an ordinary word."""
+_ANTHROPIC_KEY = re.compile(r"sk-ant-[\w-]{32,}", re.ASCII)
+
+
+class Redactor:
+    """It starts with the keys in the environment."""
+
+    def __init__(self) -> None:
+        self._spellings: list[str] = []
+        self.learn(os.environ.get(name, "").strip() for name in _VARIABLES)
+
+    def learn(self, keys: Iterable[object]) -> None:
+        for key in keys:
+            if isinstance(key, str) and len(key) >= _SHORTEST_KEY and key.isprintable():
+                # A tool's result is JSON, and is stored inside more JSON.
+                spellings = {*self._spellings, key, _quoted(key), _quoted(_quoted(key))}
+                self._spellings = sorted(spellings, key=len, reverse=True)
+
+    def aware_of(self, value: object) -> "Redactor":
+        """One that also knows any keys in `value` by their shape, for a process that has none."""
+        aware = Redactor()
+        aware.learn([*self._spellings, *_ANTHROPIC_KEY.findall(_encode(value).decode())])
+        return aware
+
+    def finds(self, content: bytes) -> bool:
+        return any(spelling.encode() in content for spelling in self._spellings)
+
+    def text(self, text: str) -> str:
+        for spelling in self._spellings:
+            text = text.replace(spelling, MASK)
+        return text
+
+    def scrubbed(self, value: T) -> tuple[T, bytes]:
+        """`value` with every key masked, however deep it lies, and the same as JSON."""
+        encoded = _encode(value)
+        if not self.finds(encoded):
+            return value, encoded
+        encoded = _encode(self._masked(msgspec.json.decode(encoded)))
+        return msgspec.json.decode(encoded, type=type(value)), encoded
+
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.text(name): self._masked(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return [self._masked(each) for each in value]
+        return self.text(value) if isinstance(value, str) else value
+
+
+_encode = msgspec.json.Encoder().encode
+
+
+def _quoted(text: str) -> str:
+    return _encode(text).decode()[1:-1]

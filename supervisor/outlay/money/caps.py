@@ -1,0 +1,62 @@
+"""A tenant's cap: what its runs may spend between them in a UTC day or month."""
+
+import re
+import time
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from outlay_protocol.budget import LARGEST_USD, require_positive
+from outlay_protocol.errors import UsageError
+
+WARN_AT = 0.8
+Period = Literal["day", "month"]
+
+# It also names the tenant's workspace, so it must be safe as a folder's name.
+_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
+
+
+class Tenant(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    usd: float | None
+    """The cap, if it has one."""
+    per: Period
+    runs_per_minute: int | None
+    runs_at_once: int | None
+    spent_usd: float
+    """In the current UTC day or month."""
+    held_usd: float
+
+
+class Grant(NamedTuple):
+    nano_usd: int | None
+    """None if there is no room."""
+    may_free_up: bool = False
+    """Other calls' holds are in the way."""
+    unspent: int | None = None
+    """What is left of the cap, if there is one."""
+
+
+def share_of(room: int, held: int, least: int, most: int) -> Grant:
+    """What one call may hold of a cap's `room`, leaving most of it for the tenant's others."""
+    if room < least:
+        return Grant(None, room + held >= least, room + held)
+    return Grant(min(most, least + (room - least) // 4), unspent=room + held)
+
+
+def check_cap(name: str, usd: float | None, per: Period | None) -> None:
+    if not _NAME.fullmatch(name):
+        raise UsageError(f"A tenant's name is up to 64 of a-z, 0-9, _, . and -, not {name!r}.")
+    if per not in (None, "day", "month"):
+        raise UsageError(f"per must be day or month, not {per!r}.")
+    if usd is not None and usd != 0:
+        require_positive("usd", usd, (int, float), LARGEST_USD)
+
+
+def today() -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(time.time()))
+
+
+def period(per: str) -> str:
+    """The prefix that the days of the current day or month share."""
+    return today() if per == "day" else today()[:7]

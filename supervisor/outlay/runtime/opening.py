@@ -1,0 +1,73 @@
+"""Opens the parts that a supervisor is made of. The `stack` that each is given closes it."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import anyio.to_thread
+from anyio.lowlevel import current_token
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from outlay.pool.pool import Workers
+from outlay.runtime.workforce import Workforce, until_ready
+from outlay.spec.settings import Settings
+from outlay.store.journal import Journal
+from outlay.telemetry.providers import Telemetry
+from outlay_protocol.errors import UsageError
+from outlay_workers.tools import AnyTool
+
+if TYPE_CHECKING:
+    from outlay.cluster.shared_tenants import SharedTenants
+    from outlay.model.gateway import Gateway
+
+
+async def journal(stack: AsyncExitStack, given: Journal | str | Path | None) -> Journal:
+    return given if isinstance(given, Journal) else await stack.enter_async_context(Journal(given))
+
+
+def telemetry(
+    stack: AsyncExitStack, traces: TracerProvider | None, metrics: MeterProvider | None
+) -> Telemetry:
+    opened = Telemetry(traces, metrics)
+    stack.push_async_callback(opened.aclose)
+    return opened
+
+
+async def mcp_tools(
+    stack: AsyncExitStack, servers: Mapping[str, Any] | str | Path | None
+) -> list[AnyTool]:
+    if servers is None:
+        return []
+    from outlay.mcp import connect
+
+    return await stack.enter_async_context(connect(servers))
+
+
+async def model_and_processes(
+    stack: AsyncExitStack, client: Any, workforce: Workforce, journal: Journal, settings: Settings
+) -> tuple["Gateway", Workers, "SharedTenants | None"]:
+    """Together, since importing the SDK takes seconds that the first process spends on starting."""
+    on_asyncio = isinstance(current_token().native_token, asyncio.AbstractEventLoop)
+
+    def connect() -> "Gateway":
+        from outlay.model.gateway import Gateway
+
+        gateway = Gateway(client, journal.redactor, on_asyncio=on_asyncio)
+        # Loads the price table now, so that no run's clock pays for it.
+        with contextlib.suppress(UsageError):
+            gateway.tariffs(settings.price_of)(settings.model)
+        return gateway
+
+    # A client that was given has credentials of its own, which the processes must not inherit.
+    gateway = None if client is None else connect()
+    provider = gateway.provider if gateway else "anthropic"
+    processes, shared = await workforce.open(stack, journal, provider)
+    if not gateway:
+        gateway = await anyio.to_thread.run_sync(connect)
+        stack.push_async_callback(gateway.aclose)
+    await until_ready(processes)
+    return gateway, processes, shared
