@@ -138,7 +138,14 @@ def _python_for(name: str) -> list[str]:
     shared = [f"{package}=={version(package)}" for package in ("anthropic", "msgspec", "psutil")]
     packages = [f"--with={package}" for package in ("strands-agents[anthropic]==1.70.0", *shared)]
     alone = ["--quiet", "--isolated", "--no-project", "--compile-bytecode"]
-    return ["uv", "run", *alone, f"--python={sys.executable}", *packages, "python"]
+    return [
+        os.environ.get("UV", "uv"),
+        "run",
+        *alone,
+        f"--python={sys.executable}",
+        *packages,
+        "python",
+    ]
 
 
 def _checked(trial: Trial, measured: Measured) -> Measured:

@@ -82,7 +82,7 @@ def test_a_loan_covers_the_shortfall_as_far_as_there_is_any_to_spare(shortfall, 
 def test_the_reserve_is_no_more_than_its_purpose_costs_and_leaves_most_for_the_work(
     closing, verifying, limit
 ):
-    reserve = policy.reserve(closing, verifying, limit)
+    reserve = policy.reserve(closing, verifying, limit).whole
     assert not (closing + verifying).lacks(reserve)
     assert reserve.nano_usd <= policy.LARGEST_RESERVE * limit.nano_usd
     assert 2 * reserve.steps <= limit.steps

@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from outlay.money.quote import Need, Quote
-from outlay_protocol.budget import Amount, Part
+from outlay_protocol.budget import NOTHING, Amount, Part
 
 PLANNER_SHARE = 0.15
 LARGEST_RESERVE = 0.15
@@ -44,6 +44,20 @@ class Purse(NamedTuple):
     @property
     def spendable(self) -> Amount:
         return self.unspent.beyond(self.kept)
+
+
+class Reserve(NamedTuple):
+    """What a run keeps back for its end."""
+
+    whole: Amount = NOTHING
+    closing: Amount = NOTHING
+    """The part of it that writes the answer."""
+
+    @property
+    def kept_from_last_words(self) -> Amount:
+        """A run whose worker was stopped is not verified, so they may use half of that part."""
+        spare = (self.whole - self.closing).scaled(0.5)
+        return self.whole - Amount(spare.nano_usd, spare.tokens)
 
 
 class Appetite(NamedTuple):
@@ -107,14 +121,15 @@ def split(amount: Amount, weights: Mapping[str, float]) -> dict[str, Amount]:
     }
 
 
-def reserve(closing: Amount, verifying: Amount, limit: Amount) -> Amount:
+def reserve(closing: Amount, verifying: Amount, limit: Amount) -> Reserve:
     """What they will cost, unless that would crowd out the work. Verifying gives way first."""
 
     def cut(cost: Amount, share: float) -> Amount:
         most = limit.scaled(share)
         return cost.within(Amount(most.nano_usd, most.tokens, limit.steps // 2))
 
-    return cut(closing, LARGEST_RESERVE).combine(max, cut(closing + verifying, _USUAL_RESERVE))
+    for_closing = cut(closing, LARGEST_RESERVE)
+    return Reserve(for_closing.combine(max, cut(closing + verifying, _USUAL_RESERVE)), for_closing)
 
 
 def reserve_time(seconds_left: float) -> float:

@@ -35,13 +35,13 @@ class Treasury:
         """`on_stall` hears whether only a person can now move the run on."""
         self._emit, self._state, self._on_stall = recorder.emit, recorder.state, on_stall
         self._ledger, self._meter = recorder.state.ledger, meter
-        self.reserve = NOTHING
+        self.reserve = policy.Reserve()
         self._waiters: dict[str, _Waiter] = {}
         self._line = anyio.Lock(fast_acquire=True)
 
     @property
     def pool(self) -> Amount:
-        return self._ledger.run.free.beyond(self.reserve)
+        return self._ledger.run.free.beyond(self.reserve.whole)
 
     @property
     def has_line(self) -> bool:

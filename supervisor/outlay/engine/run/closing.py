@@ -6,14 +6,17 @@ from outlay import events
 from outlay.engine.books.stops import Stop, why_it_stopped
 from outlay.engine.books.treasury import Treasury
 from outlay.engine.run.outcome import Ending
+from outlay.engine.run.reserve import closing_cost
 from outlay.engine.run.verification import Verification
 from outlay.engine.worker import prompts
 from outlay.engine.worker.crew import Crew
 from outlay.engine.worker.toolkit import Toolkit
+from outlay.money.prices import Tariffs
 from outlay.state.run import RunState
 from outlay_protocol.result import LIMITS
 
 MOST_REPAIRS = 2
+_LONGEST_PARTIAL_RESULTS = (None, 4_000, 2_000, 1_000, 500)
 
 
 class Closing:
@@ -22,11 +25,12 @@ class Closing:
         crew: Crew,
         toolkit: Toolkit,
         verification: Verification,
+        tariffs: Tariffs,
         treasury: Treasury,
         state: RunState,
     ) -> None:
         self._crew, self._toolkit, self._verification = crew, toolkit, verification
-        self._treasury, self._state = treasury, state
+        self._tariffs, self._treasury, self._state = tariffs, treasury, state
 
     async def write_answer(self, ending: Ending) -> None:
         """Have one answer written from the subtasks'. If that fails, code assembles one."""
@@ -37,7 +41,7 @@ class Closing:
             return
         closed = await self._crew.consult(
             events.Job(id=self._name("closer"), role="closer", goal="Write the answer"),
-            prompts.closer_brief(state),
+            self._affordable_brief(),
             state.ledger.run.free,
             None if ending.stop else self._verification.review_output,
         )
@@ -89,6 +93,15 @@ class Closing:
         else:
             ending.stop = _unverified(fault)
         return repaired.status == "completed"
+
+    def _affordable_brief(self) -> str:
+        """The notes of workers that were stopped are cut down, if the call needs that."""
+        for longest in _LONGEST_PARTIAL_RESULTS:
+            brief = prompts.closer_brief(self._state, longest)
+            cost = closing_cost(self._state, self._tariffs, len(brief.encode()))
+            if not self._state.ledger.run.unspent.lacks(cost):
+                break
+        return brief
 
     def _name(self, role: str, attempt: int = 1) -> str:
         round_ = f", round {self._state.round + 1}" if self._state.round else ""

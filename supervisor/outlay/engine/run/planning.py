@@ -102,7 +102,7 @@ class Planning:
             return plan
         reserve = reserve_for(state, self._tariffs, [None] * len(plan.subtasks))
         weights = {subtask.id: subtask.weight for subtask in plan.subtasks}
-        shares = policy.split(state.ledger.run.unspent.beyond(reserve), weights)
+        shares = policy.split(state.ledger.run.unspent.beyond(reserve.whole), weights)
         with self._clock.stopped("plan review"):
             verdict = await self._reviewer(plan, shares)
         if isinstance(verdict, str):

@@ -17,13 +17,19 @@ _READ_TO_VERIFY = 4_000
 """In tokens."""
 
 
-def reserve_for(state: RunState, tariffs: Tariffs, results: Sequence[str | None]) -> Amount:
+def closing_cost(state: RunState, tariffs: Tariffs, brief: int) -> Amount:
+    """The hold for the shortest closing call, with a brief of this many bytes."""
+    quote = Quote(tariffs(state.settings.model), _PREAMBLE + brief, caching=False)
+    return quote.worst(policy.LEAST_OUTPUT)
+
+
+def reserve_for(state: RunState, tariffs: Tariffs, results: Sequence[str | None]) -> policy.Reserve:
     """For a plan with these results, of which those still to come are None."""
     tariff = tariffs(state.settings.model)
     sizes = (len(result.encode()) if result else _TYPICAL_RESULT for result in results)
-    brief = _PREAMBLE + len(state.task.encode()) + sum(sizes)
-    closing = Quote(tariff, brief, caching=False).worst(policy.LEAST_OUTPUT)
-    prompt = brief // BYTES_PER_TOKEN + _READ_TO_VERIFY
+    brief = len(state.task.encode()) + sum(sizes)
+    closing = closing_cost(state, tariffs, brief)
+    prompt = (_PREAMBLE + brief) // BYTES_PER_TOKEN + _READ_TO_VERIFY
     verifying = Quote(tariff, prompt, caching=True).worst(_VERIFYING_OUTPUT)
     if len(results) == 1:  # It needs no closing call, and is either wrapped up or verified.
         verifying = verifying.beyond(closing)

@@ -108,9 +108,7 @@ class Assignment:
             return policy.kept_from_planner(self._state.ledger.run.unspent + self._used)
         if self._uses_reserve or (purpose == "wrap_up" and self._speaks_last):
             return NOTHING
-        if purpose == "wrap_up":  # The closing call is the shorter for it.
-            return Amount(reserve.nano_usd // 2, reserve.tokens // 2, reserve.steps)
-        return reserve
+        return reserve.kept_from_last_words if purpose == "wrap_up" else reserve.whole
 
     @property
     def _used(self) -> Amount:

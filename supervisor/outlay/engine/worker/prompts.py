@@ -98,14 +98,16 @@ def fingerprint(inputs: Sequence[WorkerState]) -> str:
     return hashlib.blake2b(results(inputs).encode(), digest_size=8).hexdigest()
 
 
-def results(workers: Sequence[WorkerState]) -> str:
+def results(workers: Sequence[WorkerState], longest_partial: int | None = None) -> str:
     reports = []
     for worker in workers:
         assert worker.outcome
         status: str = worker.outcome.status
+        answer = worker.outcome.answer
         if status != "completed":
             status = f"{status.upper()}, because {EXPLANATIONS[worker.outcome.stop_reason]}"
-        reports.append(f"## Result of {worker.id} ({status})\n{worker.outcome.answer}")
+            answer = shorten(answer, longest_partial or len(answer))
+        reports.append(f"## Result of {worker.id} ({status})\n{answer}")
     return "\n\n".join(reports)
 
 
@@ -142,9 +144,9 @@ def planner_brief(state: RunState, tools: Sequence[ToolSpec], files: str | None)
     )
 
 
-def closer_brief(state: RunState) -> str:
-    task = f"The task: {state.task}"
-    return _sections(task, _notes(state), results(state.plan), _output_format(state))
+def closer_brief(state: RunState, longest_partial: int | None) -> str:
+    task, found = f"The task: {state.task}", results(state.plan, longest_partial)
+    return _sections(task, _notes(state), found, _output_format(state))
 
 
 def repair_brief(state: RunState, answer: str, reason: str | None, files: str | None) -> str:
