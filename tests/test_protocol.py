@@ -6,7 +6,6 @@ import struct
 import anyio
 import msgspec
 import pytest
-from anyio.abc import UNIXSocketStream
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
@@ -31,6 +30,7 @@ from outlay_protocol.messages import (
     Think,
     ToWorker,
 )
+from outlay_protocol.sockets import stream_over
 from outlay_protocol.text import printable, well_formed
 
 text = st.text(max_size=20)
@@ -71,7 +71,7 @@ async def pair(transport):
     if transport == "memory":
         supervisor, worker = memory_pair()
     else:
-        ours, theirs = [await UNIXSocketStream.from_socket(end) for end in socket.socketpair()]
+        ours, theirs = [await stream_over(end) for end in socket.socketpair()]
         supervisor, worker = StreamMailbox(ours, FromWorker), StreamMailbox(theirs, ToWorker)
     async with contextlib.aclosing(supervisor), contextlib.aclosing(worker):
         yield supervisor, worker
@@ -183,7 +183,7 @@ async def test_what_was_sent_arrives_before_the_disconnection(transport):
 async def test_a_cancelled_receive_loses_nothing():
     ours, theirs = socket.socketpair()
     mailbox, data = (
-        StreamMailbox(await UNIXSocketStream.from_socket(ours), FromWorker),
+        StreamMailbox(await stream_over(ours), FromWorker),
         frame(Think()),
     )
     with theirs:

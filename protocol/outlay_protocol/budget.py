@@ -53,7 +53,7 @@ class Amount(msgspec.Struct, frozen=True, gc=False):
         )
 
     def __bool__(self) -> bool:
-        return any(self.parts())
+        return self != NOTHING
 
     def parts(self) -> tuple[int, int, int, int]:
         return self.nano_usd, self.tokens, self.steps, self.tool_calls
@@ -63,7 +63,10 @@ class Amount(msgspec.Struct, frozen=True, gc=False):
 
     def beyond(self, other: "Amount") -> "Amount":
         """How far each part passes `other`'s, or zero."""
-        return (self - other).combine(max, NOTHING)
+        usd, tokens, steps, calls = (self - other).parts()
+        return Amount(
+            usd * (usd > 0), tokens * (tokens > 0), steps * (steps > 0), calls * (calls > 0)
+        )
 
     def within(self, other: "Amount") -> "Amount":
         """Each part cut to `other`'s, and to no less than zero."""
@@ -74,9 +77,14 @@ class Amount(msgspec.Struct, frozen=True, gc=False):
 
     def lacks(self, need: "Amount") -> Part | None:
         """The first part in which this doesn't cover `need`."""
-        for name, have, wanted in zip(PARTS, self.parts(), need.parts(), strict=True):
-            if wanted > have and wanted > 0:
-                return name
+        if self.nano_usd < need.nano_usd > 0:
+            return "usd"
+        if self.tokens < need.tokens > 0:
+            return "tokens"
+        if self.steps < need.steps > 0:
+            return "steps"
+        if self.tool_calls < need.tool_calls > 0:
+            return "tool_calls"
         return None
 
 

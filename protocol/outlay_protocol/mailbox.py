@@ -1,10 +1,10 @@
 """Bounded two-way mailboxes. A sender waits while its peer's is full."""
 
+from collections import deque
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
-from anyio.abc import ByteStream, ObjectReceiveStream
-from anyio.streams.memory import MemoryObjectSendStream
+from anyio.abc import ByteStream
 
 from outlay_protocol.errors import Disconnected
 from outlay_protocol.framing import FrameReader, frame
@@ -59,38 +59,60 @@ class StreamMailbox(Generic[Outgoing, Incoming]):
         await self._stream.aclose()
 
 
+class Queue(Generic[T]):
+    """As anyio's memory stream, less its extra trip round the event loop for every message."""
+
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        self._items: deque[T] = deque()
+        self._capacity, self._closed = capacity, False
+        self._changed: anyio.Event | None = None
+
+    async def put(self, item: T) -> None:
+        while len(self._items) >= self._capacity and not self._closed:
+            await self._next_change().wait()
+        if self._closed:
+            raise Disconnected
+        self._items.append(item)
+        self._announce()
+
+    async def get(self) -> T:
+        """What was put before it closed can still be got."""
+        while not self._items:
+            if self._closed:
+                raise Disconnected
+            await self._next_change().wait()
+        self._announce()
+        return self._items.popleft()
+
+    def close(self) -> None:
+        self._closed = True
+        self._announce()
+
+    def _next_change(self) -> anyio.Event:
+        self._changed = self._changed or anyio.Event()
+        return self._changed
+
+    def _announce(self) -> None:
+        if self._changed:
+            self._changed.set()
+            self._changed = None
+
+
 class MemoryMailbox(Generic[Outgoing, Incoming]):
-    def __init__(
-        self, outgoing: MemoryObjectSendStream[Outgoing], incoming: ObjectReceiveStream[Incoming]
-    ) -> None:
+    def __init__(self, outgoing: Queue[Outgoing], incoming: Queue[Incoming]) -> None:
         self._outgoing, self._incoming = outgoing, incoming
 
     async def send(self, message: Outgoing) -> None:
-        try:
-            await deliver(self._outgoing, message)
-        except _GONE as error:
-            raise Disconnected from error
+        await self._outgoing.put(message)
 
     async def receive(self) -> Incoming:
-        try:
-            return await self._incoming.receive()
-        except _GONE as error:
-            raise Disconnected from error
+        return await self._incoming.get()
 
     async def aclose(self) -> None:
-        await self._outgoing.aclose()
-        await self._incoming.aclose()
-
-
-async def deliver(stream: MemoryObjectSendStream[T], message: T) -> None:
-    """As `stream.send`, without a trip round the event loop when there is room."""
-    try:
-        stream.send_nowait(message)
-    except anyio.WouldBlock:
-        await stream.send(message)
+        self._outgoing.close()
+        self._incoming.close()
 
 
 def memory_pair() -> tuple[SupervisorEnd, WorkerEnd]:
-    to_worker, worker_inbox = anyio.create_memory_object_stream[ToWorker](CAPACITY)
-    to_supervisor, supervisor_inbox = anyio.create_memory_object_stream[FromWorker](CAPACITY)
-    return MemoryMailbox(to_worker, supervisor_inbox), MemoryMailbox(to_supervisor, worker_inbox)
+    to_worker, to_supervisor = Queue[ToWorker](), Queue[FromWorker]()
+    return MemoryMailbox(to_worker, to_supervisor), MemoryMailbox(to_supervisor, to_worker)

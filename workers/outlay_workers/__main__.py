@@ -1,22 +1,24 @@
 """A worker process. Its one argument is the descriptor of its socket; its set-up is on stdin."""
 
 import os
+import socket
 import sys
 
 import anyio
 import msgspec
-from anyio.abc import UNIXSocketStream
 
 from outlay_protocol.errors import UsageError
 from outlay_protocol.mailbox import StreamMailbox, WorkerEnd
 from outlay_protocol.messages import Ready, ToolSource, ToWorker
+from outlay_protocol.sockets import stream_over
 from outlay_workers.loading import load_source
 from outlay_workers.loop import serve
 from outlay_workers.tools import AnyTool
 
 
 async def _run(descriptor: int, tools: dict[str, AnyTool], error: str | None) -> None:
-    mailbox: WorkerEnd = StreamMailbox(await UNIXSocketStream.from_socket(descriptor), ToWorker)
+    stream = await stream_over(socket.socket(fileno=descriptor))
+    mailbox: WorkerEnd = StreamMailbox(stream, ToWorker)
     await (mailbox.send(Ready(error)) if error else serve(mailbox, tools))
     # A tool's thread may never return, and would hold up an orderly exit.
     os._exit(0)

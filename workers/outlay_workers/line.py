@@ -7,7 +7,7 @@ from typing import Self
 import anyio
 
 from outlay_protocol.errors import Disconnected
-from outlay_protocol.mailbox import WorkerEnd, deliver
+from outlay_protocol.mailbox import Queue, WorkerEnd
 from outlay_protocol.messages import FromWorker, Halt, ToWorker
 
 
@@ -16,22 +16,21 @@ class Line(anyio.AsyncContextManagerMixin):
 
     def __init__(self, mailbox: WorkerEnd) -> None:
         self._mailbox = mailbox
-        self._arrive, self._orders = anyio.create_memory_object_stream[ToWorker](1)
+        self._orders = Queue[ToWorker](1)
 
     @contextlib.asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        with self._arrive, self._orders:
-            async with anyio.create_task_group() as self._group:
-                self._group.start_soon(self._listen)
-                yield self
-                self._group.cancel_scope.cancel()
+        async with anyio.create_task_group() as self._group:
+            self._group.start_soon(self._listen)
+            yield self
+            self._group.cancel_scope.cancel()
 
     async def tell(self, message: FromWorker) -> None:
         with contextlib.suppress(Disconnected):  # The listener finds that out too.
             await self._mailbox.send(message)
 
     async def next_order(self) -> ToWorker:
-        return await self._orders.receive()
+        return await self._orders.get()
 
     async def ask(self, message: FromWorker) -> ToWorker:
         await self.tell(message)
@@ -40,5 +39,5 @@ class Line(anyio.AsyncContextManagerMixin):
     async def _listen(self) -> None:
         with contextlib.suppress(Disconnected):
             while not isinstance(order := await self._mailbox.receive(), Halt):
-                await deliver(self._arrive, order)
+                await self._orders.put(order)
         self._group.cancel_scope.cancel()

@@ -10,7 +10,8 @@ from anthropic import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 
 from outlay_protocol.errors import UsageError
 
-_CONNECTIONS = httpx2.Limits(max_connections=10_000)
+MOST_CONNECTIONS = 10_000
+_CONNECTIONS = httpx2.Limits(max_connections=MOST_CONNECTIONS)
 
 
 def default_client(*, on_asyncio: bool) -> anthropic.AsyncAnthropic:
@@ -52,8 +53,10 @@ def never_left(error: BaseException | None) -> bool:
     """Whether this transport error proves that no byte of the request was sent."""
     # The SDK's aiohttp adapter reports every lost connection as a failure to connect.
     if error and isinstance(error.__cause__, aiohttp.ClientError):
+        error = error.__cause__
+    if isinstance(error, aiohttp.ClientError):
         unsent = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
         refused = (aiohttp.NonHttpUrlClientError, aiohttp.ClientHttpProxyError)
-        return isinstance(error.__cause__, (*unsent, *refused))
+        return isinstance(error, (*unsent, *refused))
     unconnected = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
     return isinstance(error, (*unconnected, httpx2.UnsupportedProtocol, httpx2.ProxyError))

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 
 class EventReader:
     def __init__(self, take: Callable[[dict[str, Any]], None]) -> None:
@@ -18,9 +20,16 @@ class EventReader:
             elif self._data and not line.startswith(b":"):  # Some send no blank lines.
                 data, self._data = self._data.strip(), b""
                 if data.startswith(b"{"):  # Not a ping, or [DONE].
-                    self._take(json.loads(data.decode()))
+                    self._take(_parsed(data))
 
     def close(self) -> None:
         """The last event may lack its blank line."""
         if (self._data + self._line).rstrip().endswith(b"}"):
             self.feed(b"\n\n")
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:  # Half of a surrogate pair, which the next delta may complete.
+        return json.loads(data.decode())

@@ -11,11 +11,12 @@ from collections.abc import Mapping, Sequence
 
 import anyio
 import msgspec
-from anyio.abc import Process, TaskGroup, UNIXSocketStream
+from anyio.abc import ByteStream, Process, TaskGroup
 
 from outlay.pool.link import GRACE_SECONDS, Link, WorkerUnavailable, ask_to_halt, until_ready
 from outlay_protocol.mailbox import StreamMailbox, SupervisorEnd
 from outlay_protocol.messages import FromWorker, ToolSource
+from outlay_protocol.sockets import stream_over
 from outlay_protocol.text import one_line, printable
 from outlay_workers.keeper import dismiss, kept
 
@@ -26,7 +27,7 @@ _output_log = logging.getLogger("outlay.tools")
 class ProcessLink:
     lapsed = False
 
-    def __init__(self, process: Process, stream: UNIXSocketStream, group: TaskGroup) -> None:
+    def __init__(self, process: Process, stream: ByteStream, group: TaskGroup) -> None:
         self.mailbox: SupervisorEnd = StreamMailbox(stream, FromWorker)
         self._process, self.pid = process, process.pid
         self._last_output = ""
@@ -96,4 +97,4 @@ class Processes:
             await process.stdin.send(msgspec.json.encode([list(map(str, sys.path)), self._sources]))
             await process.stdin.aclose()
             on_failure.pop_all()
-        return ProcessLink(process, await UNIXSocketStream.from_socket(near), self._group)
+        return ProcessLink(process, await stream_over(near), self._group)

@@ -1,6 +1,5 @@
 """Opens the parts that a supervisor is made of. The `stack` that each is given closes it."""
 
-import asyncio
 import contextlib
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import anyio.to_thread
-from anyio.lowlevel import current_token
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
@@ -18,6 +16,7 @@ from outlay.spec.settings import Settings
 from outlay.store.journal import Journal
 from outlay.telemetry.providers import Telemetry
 from outlay_protocol.errors import UsageError
+from outlay_protocol.sockets import on_asyncio
 from outlay_workers.tools import AnyTool
 
 if TYPE_CHECKING:
@@ -51,12 +50,12 @@ async def model_and_processes(
     stack: AsyncExitStack, client: Any, workforce: Workforce, journal: Journal, settings: Settings
 ) -> tuple["Gateway", Workers, "SharedTenants | None"]:
     """Together, since importing the SDK takes seconds that the first process spends on starting."""
-    on_asyncio = isinstance(current_token().native_token, asyncio.AbstractEventLoop)
+    is_asyncio = on_asyncio()
 
     def connect() -> "Gateway":
         from outlay.model.gateway import Gateway
 
-        gateway = Gateway(client, journal.redactor, on_asyncio=on_asyncio)
+        gateway = Gateway(client, journal.redactor, on_asyncio=is_asyncio)
         # Loads the price table now, so that no run's clock pays for it.
         with contextlib.suppress(UsageError):
             gateway.tariffs(settings.price_of)(settings.model)

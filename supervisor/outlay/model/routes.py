@@ -1,0 +1,178 @@
+"""The ways that a request can take to the server. Each fills in a `Reply` as the answer streams."""
+
+import contextlib
+import json
+import math
+import urllib.request
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Protocol
+
+import aiohttp
+import anthropic
+import anyio
+import httpx2
+import msgspec
+
+from outlay.model.clients import MOST_CONNECTIONS
+from outlay.model.failures import TIMEOUTS, Failure, refusal
+from outlay.model.reply import Reply
+from outlay.model.sse import EventReader
+from outlay_protocol.text import one_line
+
+_CONNECT_TIMEOUT = 10.0
+_IDLE_SECONDS = 5.0
+"""A server may drop a connection that is idle for longer, just as a paid request goes down it."""
+_CLOSING_SECONDS = 1.0
+"""How long a stream gets to close once its reply is over. Some gateways only go on pinging."""
+
+
+class Route(Protocol):
+    async def send(self, body: bytes, reply: Reply, silence: float) -> None: ...
+
+    async def aclose(self) -> None: ...
+
+
+def route_for(client: Any, *, own: bool, on_asyncio: bool) -> Route:
+    """The cheapest that leaves out nothing that the client is set up to do."""
+    # Cloud clients rewrite the body and middleware may read it, so they need it as a dict.
+    if type(client) is not anthropic.AsyncAnthropic or client.middleware:
+        return AsMessages(client)
+    url, proxies = client.base_url, urllib.request.getproxies()
+    proxied = proxies.keys() & {url.scheme, "all"} and not urllib.request.proxy_bypass(url.host)
+    plain = not (proxied or url.userinfo or url.query or client.credentials)
+    return Direct(client) if own and on_asyncio and plain else AsBytes(client)
+
+
+class AsMessages:
+    """Through all of the SDK."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    async def send(self, body: bytes, reply: Reply, silence: float) -> None:
+        timeout = httpx2.Timeout(silence, connect=_CONNECT_TIMEOUT)
+        stream = await self._client.messages.create(**msgspec.json.decode(body), timeout=timeout)
+        reply.request_id = _request_id(stream.response.headers)
+        try:
+            with anyio.CancelScope() as reading:
+                async for event in stream:
+                    reply.take(event.to_dict(warnings=False))
+                    _hurry(reading, reply)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await stream.close()
+
+    async def aclose(self) -> None:
+        pass
+
+
+class AsBytes:
+    """Through the SDK, but with the body encoded already and the reply read here."""
+
+    def __init__(self, client: anthropic.AsyncAnthropic) -> None:
+        self._client, self._url = client, _messages_url(client)
+
+    async def send(self, body: bytes, reply: Reply, silence: float) -> None:
+        timeout = httpx2.Timeout(silence, connect=_CONNECT_TIMEOUT)
+        response = await self._client.post(
+            self._url,
+            cast_to=httpx2.Response,
+            content=body,
+            stream=True,
+            options={"timeout": timeout, "headers": {"Content-Type": "application/json"}},
+        )
+        try:
+            await _read(response.headers, response.aiter_bytes(), reply)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await response.aclose()
+
+    async def aclose(self) -> None:
+        pass
+
+
+class Direct:
+    """To the SDK's address with the SDK's headers, which it would otherwise work out each time."""
+
+    def __init__(self, client: anthropic.AsyncAnthropic) -> None:
+        self._client, self._url = client, _messages_url(client)
+        self._headers = {k: v for k, v in client.default_headers.items() if isinstance(v, str)}
+        self._trust = httpx2.create_ssl_context() if client.base_url.scheme == "https" else True
+        self._session: aiohttp.ClientSession | None = None
+        self._redirected: AsBytes | None = None
+
+    async def send(self, body: bytes, reply: Reply, silence: float) -> None:
+        if self._redirected:
+            return await self._redirected.send(body, reply, silence)
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=silence)
+        post = self._open().post(self._url, data=body, timeout=timeout, allow_redirects=False)
+        async with post as response:
+            if response.status < 300:
+                return await _read(response.headers, response.content.iter_any(), reply)
+            if response.status >= 400 or "location" not in response.headers:
+                said: Any = (await response.read()).decode(errors="replace").strip()
+                with contextlib.suppress(ValueError):
+                    said = json.loads(said)
+                return take_refusal(response.status, said, response.headers, reply)
+        # The SDK knows what may follow a redirect.
+        self._redirected = AsBytes(self._client)
+        return await self._redirected.send(body, reply, silence)
+
+    async def aclose(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _open(self) -> aiohttp.ClientSession:
+        if not self._session:
+            pool = aiohttp.TCPConnector(
+                ssl=self._trust, limit=MOST_CONNECTIONS, keepalive_timeout=_IDLE_SECONDS
+            )
+            self._session = aiohttp.ClientSession(connector=pool, headers=self._headers)
+        return self._session
+
+
+def take_refusal(status: int, body: object, headers: Mapping[str, str], reply: Reply) -> None:
+    reply.request_id = _request_id(headers)
+    reply.fail(refusal(status, body, headers))
+    reply.billable |= status in TIMEOUTS
+
+
+async def _read(headers: Mapping[str, str], chunks: AsyncIterator[bytes], reply: Reply) -> None:
+    reply.request_id, stream = _request_id(headers), EventReader(reply.take)
+    if headers.get("content-type", "").startswith(("application/json", "text/html")):
+        _take_unstreamed(b"".join([chunk async for chunk in chunks]), stream, reply)
+        return
+    with anyio.CancelScope() as reading:
+        async for chunk in chunks:
+            stream.feed(chunk)
+            _hurry(reading, reply)
+        stream.close()
+
+
+def _take_unstreamed(body: bytes, stream: EventReader, reply: Reply) -> None:
+    if body.lstrip().startswith(b"{"):
+        reply.take(json.loads(body))
+    elif body.lstrip().startswith(b"<"):
+        problem = "The server sent a web page, not a reply: check ANTHROPIC_BASE_URL."
+        reply.failure = Failure(problem, "passing")
+    else:  # A stream under the wrong content type.
+        stream.feed(body)
+        stream.close()
+
+
+def _hurry(reading: anyio.CancelScope, reply: Reply) -> None:
+    if reply.over:
+        if reading.deadline == math.inf:
+            reading.deadline = anyio.current_time() + _CLOSING_SECONDS
+    elif reply.repeats:
+        reading.cancel()
+
+
+def _request_id(headers: Mapping[str, str]) -> str | None:
+    names = ("request-id", "x-request-id", "x-amzn-requestid")
+    return next((one_line(headers[name], 200) for name in names if name in headers), None)
+
+
+def _messages_url(client: anthropic.AsyncAnthropic) -> str:
+    base = client.base_url
+    return str(base.copy_with(path=f"{base.path.rstrip('/')}/v1/messages"))
