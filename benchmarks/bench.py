@@ -53,17 +53,21 @@ class Measured:
 Measure = Callable[[Trial], Measured]
 
 
+def _environment(folder: Path, settings: dict[str, str]) -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS_OF_OTHERS)}
+    places = {
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "OUTLAY_HOME": str(folder / "outlay-home"),
+        "no_proxy": f"127.0.0.1,{os.environ.get('no_proxy', os.environ.get('NO_PROXY', ''))}",
+    }
+    return inherited | _NOTHING_LEAVES | places | settings
+
+
 class Child:
     """A process that answers each line of JSON with another."""
 
     def __init__(self, command: Sequence[str], folder: Path, **settings: str) -> None:
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS_OF_OTHERS)}
-        places = {
-            "PYTHONPATH": str(Path(__file__).parents[1]),
-            "OUTLAY_HOME": str(folder / "outlay-home"),
-            "no_proxy": f"127.0.0.1,{os.environ.get('no_proxy', os.environ.get('NO_PROXY', ''))}",
-        }
-        environment = inherited | _NOTHING_LEAVES | places | settings
+        environment = _environment(folder, settings)
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=folder, env=environment
         )
@@ -92,11 +96,22 @@ class Bench:
         self.contenders = contenders
         self.quick = quick
         self.failures: list[str] = []
-        self._folder = folder
+        self.folder = folder
         self._server = Child([sys.executable, "-m", "benchmarks.server"], folder)
 
     def close(self) -> None:
         self._server.close()
+
+    def environment(self, **settings: str) -> dict[str, str]:
+        return _environment(self.folder, settings)
+
+    @contextlib.contextmanager
+    def serving(self, trial: Trial) -> Iterator[str]:
+        """The server's address, for a contender that is no probe."""
+        try:
+            yield self._server.ask(trial, str)
+        finally:
+            self._server.ask(None, Tally)
 
     def each(self, section: Callable[[Measure], Reply]) -> dict[str, Reply]:
         """What the section finds for each contender that gets through it."""
@@ -127,7 +142,7 @@ class Bench:
 
         command = [*_python_for(name), "-m", "benchmarks.probe", name]
         untraced = {} if name == "outlay" else {"OTEL_SDK_DISABLED": "true"}
-        with contextlib.closing(Child(command, self._folder, **untraced)) as probe:
+        with contextlib.closing(Child(command, self.folder, **untraced)) as probe:
             yield measure
 
 

@@ -1,7 +1,8 @@
 """The sections that every contender runs."""
 
-from statistics import median
+from statistics import mean, median
 
+from benchmarks import command
 from benchmarks.bench import NAMES, Bench, Measure, Measured
 from benchmarks.report import Target, print_table
 from benchmarks.trial import CAP_TOKENS, CAP_USD, ENDLESS, Job, Trial
@@ -40,11 +41,30 @@ def cpu(bench: Bench) -> list[Target]:
 
     found = bench.each(per_turn)
     rows = [[NAMES[name], *(f"{ms:.1f}" for ms in row.values())] for name, row in found.items()]
-    print_table("CPU per turn, ms", ["Contender", *trials], rows)
-    return [
+    targets = [
         Target(f"CPU per turn, {label}", "{:.1f} ms", {n: found[n][label] for n in found}, times)
-        for label, times in [("30-step run", 2), ("200-step run", 3)]
+        for label, times in zip(trials, (3, 5, 3), strict=True)
     ]
+    if "outlay" in found:
+        with bench.noting_failure("Outlay, through `outlay run`"):
+            figures = [_through_command(bench, trial) for trial in list(trials.values())[:2]]
+            rows.insert(1, ["Outlay, through `outlay run`", *(f"{ms:.1f}" for ms in figures), ""])
+            targets += [
+                Target(
+                    f"{t.measure}, `outlay run`",
+                    t.unit,
+                    {**t.figures, "outlay": ms},
+                    t.times_better,
+                )
+                for t, ms in zip(targets, figures, strict=False)
+            ]
+    print_table("CPU per turn, ms", ["Contender", *trials], rows)
+    return targets
+
+
+def _through_command(bench: Bench, trial: Trial) -> float:
+    runs, steps = range(trial.rounds * trial.runs), trial.job.steps
+    return 1000 * mean(command.cpu_seconds(bench, steps) for _ in runs) / steps
 
 
 def crowd(bench: Bench) -> list[Target]:
@@ -58,7 +78,7 @@ def crowd(bench: Bench) -> list[Target]:
     ]
     print_table(title, ["Contender", "Wall, s", "CPU, s", "Peak RSS, MB"], rows)
     walls = {name: outcome.rounds[0].wall for name, outcome in found.items()}
-    return [Target(f"{title}, wall time", "{:.1f} s", walls, 2.5)]
+    return [Target(f"{title}, wall time", "{:.1f} s", walls, 4)]
 
 
 def bill(bench: Bench) -> list[Target]:

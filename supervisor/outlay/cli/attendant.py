@@ -10,7 +10,7 @@ from anyio.abc import TaskStatus
 
 from outlay.cli import questions, summary, tree
 from outlay.cli.narration import narrate
-from outlay.cli.output import plain
+from outlay.cli.output import plain, print_line
 from outlay.cli.terminal import Interrupted, Terminal
 from outlay.concurrency import task_group
 from outlay.runtime.run import Run
@@ -92,7 +92,7 @@ class Attendant:
 
     def _catch_up(self) -> None:
         while self._held_back and not self._asking:
-            self.terminal.out.print(self._held_back.pop(0), soft_wrap=True)
+            print_line(self.terminal.out, self._held_back.pop(0))
 
     async def _ask(self, question: Callable[[], Awaitable[T]]) -> T:
         async with self.terminal.floor():

@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 from collections import deque
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 Verdict = Literal["ok", "warn", "stop"]
@@ -66,8 +67,8 @@ class StuckDetector:
         if len(arguments) <= LONGEST_REWORDING:
             wording = _Wording(_digest(tool, result), arguments)
 
-        known_call = any(step.call == earlier.call for earlier in self._steps)
-        known_result = any(step.result == earlier.result for earlier in self._steps)
+        known_call = step.call in map(attrgetter("call"), self._steps)
+        known_result = step.result in map(attrgetter("result"), self._steps)
         # A refused repeat gets the refusal's text, not the result that the call had before.
         repeat = step in self._steps or (known_call and known_result and is_error)
 

@@ -14,13 +14,15 @@ class EventReader:
 
     def feed(self, chunk: bytes) -> None:
         *lines, self._line = (self._line + chunk).split(b"\n")
+        data = self._data
         for line in lines:
-            if line.startswith(b"data:"):
-                self._data += line[5:]
-            elif self._data and not line.startswith(b":"):  # Some send no blank lines.
-                data, self._data = self._data.strip(), b""
-                if data.startswith(b"{"):  # Not a ping, or [DONE].
-                    self._take(_parsed(data))
+            if line[:5] == b"data:":
+                data += line[5:]
+            elif data and line[:1] != b":":  # Some send no blank lines.
+                event, data = data.strip(), b""
+                if event[:1] == b"{":  # Not a ping, or [DONE].
+                    self._take(_parsed(event))
+        self._data = data
 
     def close(self) -> None:
         """The last event may lack its blank line."""

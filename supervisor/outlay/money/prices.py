@@ -126,11 +126,12 @@ class Tariff:
         return room // dearest_output if dearest_output else math.inf if room >= 0 else -1
 
     def _dearest(self, prompt: int, caching: bool) -> tuple[int, int]:
-        reachable = [tier for tier in (*self.tiers, *self.coming) if prompt > tier.above]
-        return (
-            max(max(t.input, t.cache_read, t.cache_write if caching else 0) for t in reachable),
-            max(tier.output for tier in reachable),
-        )
+        reading = writing = 0
+        for tier in self.tiers + self.coming:
+            if prompt > tier.above:
+                reading = max(reading, tier.input, tier.cache_read, tier.cache_write * caching)
+                writing = max(writing, tier.output)
+        return reading, writing
 
 
 Tariffs = Callable[[str], Tariff]

@@ -59,12 +59,14 @@ class Run:
 
         They are read from the journal, so a slow reader misses none and holds nothing up.
         """
-        recorder, journal = self._recorder, self._journal
+        recorder, log = self._recorder, self._recorder.log
         while True:
             more, ended = recorder.committed.next(), self.done
-            if after < recorder.log.stored and (page := await journal.page(self.id, after)):
+            if after < log.stored and (
+                page := log.just_stored(after) or await self._journal.page(self.id, after)
+            ):
                 for event in page:
-                    if event.seq > recorder.log.stored:  # It belongs to a later resume.
+                    if event.seq > log.stored:  # It belongs to a later resume.
                         break
                     yield event
                     after = event.seq

@@ -24,6 +24,7 @@ class RunLog:
         self._database, self._owners, self._run, self._tenant = database, owners, run_id, tenant
         self._unwritten: list[Encoded] = []
         self._unwanted: list[str] = []
+        self._latest: list[Encoded] = []
         self.appended = self.stored = stored
         self.failure: JournalError | None = None
         # As of the last write:
@@ -38,6 +39,12 @@ class RunLog:
         """Return once every event so far is stored."""
         if self.stored < self.appended or self.failure:
             await self._write(lambda _: None, durable=durable)
+
+    def just_stored(self, after: int) -> list[events.AnyEvent]:
+        """For a reader that keeps up, the events above `after`. For any other, none."""
+        if not self._latest or self._latest[0][0].seq > after + 1:
+            return []
+        return [events.decode(body) for event, body in self._latest if event.seq > after]
 
     async def reserve(self, name: str, least: int, most: int) -> Grant:
         """Set nano-dollars of the tenant's cap aside, for a `ModelCalled` to take up by name."""
@@ -69,7 +76,8 @@ class RunLog:
         except OutlayError as error:
             self.failure = self.failure or JournalError(str(error))
             raise self.failure from None
-        self.stored = max(self.stored, last)
+        if last > self.stored:
+            self.stored, self._latest = last, batch
         return value
 
 

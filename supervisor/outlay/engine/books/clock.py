@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import anyio
+import anyio.lowlevel
 
 _PRECISION = 1e-6
 
@@ -16,6 +17,8 @@ class Clock:
     def __init__(self, elapsed: float, suspended: Callable[[], float] = lambda: 0.0) -> None:
         """It starts stopped, for the reason "queued". `suspended` is a running total of seconds."""
         self.suspended = suspended
+        # Looked up once, since every event reads the clock.
+        self._loop_time = anyio.lowlevel.current_token().backend_class.current_time
         self._elapsed = elapsed
         self._zero: float | None = None
         """While it runs, the waking time at which it would have read 0."""
@@ -72,7 +75,7 @@ class Clock:
                 scope.cancel()
             else:
                 soonest = min(soonest, elapsed)
-        self._until_next_alarm.deadline = anyio.current_time() + soonest - now
+        self._until_next_alarm.deadline = self._loop_time() + soonest - now
 
     def _waking_time(self) -> float:
-        return anyio.current_time() - self.suspended()
+        return self._loop_time() - self.suspended()

@@ -148,9 +148,10 @@ class ToolTurn:
             self._emit(each.start(self._worker.id))
         self._treasury.settle_up(self._worker.id)
         batch = [each for each in ruling.cleared if each.tool.name != delegate.name]
-        if batch:
-            # If a power cut loses the start of a read, it merely runs again.
-            await self._recorder.commit(durable=any(each.effect != "read" for each in batch))
+        # If a crash loses the start of a read, it merely runs again, unless calls are rationed.
+        changes = any(each.effect != "read" for each in batch)
+        if batch and (changes or self._recorder.state.budget.tool_calls):
+            await self._recorder.commit(durable=changes)
         return await self._watchdog.run(batch)
 
     def _report(self, each: Cleared, result: Envelope, seen: dict[str, str]) -> None:

@@ -18,19 +18,24 @@ from outlay_workers.toolbox import Toolbox
 
 Report = Callable[[Cleared, Envelope, dict[str, str]], None]
 
+_QUICK_SECONDS = 0.003
+"""Reads that end within this are stored with the next call's hold, which saves a commit."""
+
 
 class Watchdog:
     def __init__(
         self, worker: str, slot: ProcessSlot, hosted: Toolbox, report: Report, recorder: Recorder
     ) -> None:
         self._worker, self._slot, self._hosted, self._report = worker, slot, hosted, report
-        self._emit, self._suspended = recorder.emit, recorder.clock.suspended
+        self._emit, self._commit = recorder.emit, recorder.commit
+        self._suspended = recorder.clock.suspended
 
     async def run(self, batch: list[Cleared]) -> bool:
         """Returns whether the process lived through it."""
         remote = {each.call.id: each for each in batch if not each.tool.host}
         if len(remote) == len(batch):
             return await self._watch(remote)
+        await self._commit(durable=False)
         async with task_group() as hosting:
             for each in batch:
                 if each.tool.host:
@@ -51,6 +56,11 @@ class Watchdog:
         began = anyio.current_time() - self._suspended()
         try:
             await self._slot.send(Proceed(list(running)))
+            with anyio.move_on_after(_QUICK_SECONDS):
+                while running:
+                    await self._take_result(running)
+            if running:
+                await self._commit(durable=False)
             while running:
                 first = min(running.values(), key=lambda each: each.tool.timeout)
                 asleep = self._suspended()
