@@ -22,6 +22,7 @@ from outlay_protocol.errors import OutlayError, UsageError
 T = TypeVar("T")
 Operation = Callable[[sqlite3.Connection], T]
 _Kind = Literal["open", "read", "write", "durable write", "close"]
+_BACKLOG, _LONGEST_PAUSE = 32, 0.005
 
 
 @dataclass(slots=True)
@@ -38,6 +39,7 @@ class Database:
         """With no path it lives in memory, where nothing blocks, and so has no thread."""
         self.path, self._brief = path, brief
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._committing = threading.Event()
         self._is_open = False
         self._durable = True
 
@@ -77,6 +79,7 @@ class Database:
         self._is_open = job.kind != "close"
         if self.path:
             self._jobs.put(job)
+            self._make_way()
         else:
             self._carry_out([job])
             job.done.set()
@@ -85,6 +88,12 @@ class Database:
         if job.error:
             raise job.error
         return job.value
+
+    def _make_way(self) -> None:
+        """Let the thread catch up. Each statement needs the GIL, which a busy loop seldom drops."""
+        if self._jobs.qsize() % _BACKLOG == _BACKLOG - 1:
+            self._committing.clear()
+            self._committing.wait(_LONGEST_PAUSE)
 
     def _serve(self, call_soon: Callable[..., object]) -> None:
         jobs: list[_Job] = []
@@ -149,6 +158,8 @@ class Database:
                     job.value = job.operation(connection)
                 except OutlayError as refusal:  # An operation refuses before it changes anything.
                     job.error = refusal
+            if self._jobs.qsize() < _BACKLOG // 2:
+                self._committing.set()
 
 
 def _announce(jobs: list[_Job]) -> None:
