@@ -1,10 +1,30 @@
+import gc
 import os
+import sys
+from contextlib import ExitStack
 
 import pytest
+import trio.testing
+
+from support.cluster_rig import Server
+from support.command import Command
+
+_SLOW_FIXTURES = {"outlay", "server", "browser"}
 
 
-@pytest.fixture(scope="session")
-def anyio_backend():
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+    # What has been imported stays, so the collector needn't scan it again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture
+def anyio_backend(request):
+    if request.node.get_closest_marker("virtual_time"):
+        return "trio", {"clock": trio.testing.MockClock(autojump_threshold=0)}
     return "asyncio"
 
 
@@ -18,3 +38,23 @@ def private_environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("OUTLAY_HOME", str(home / "outlay"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(home / "anthropic"))
+
+
+@pytest.fixture
+def outlay(tmp_path, monkeypatch, capfd):
+    """The command, in an empty workspace."""
+    workspace = tmp_path / "workspace"
+    workspace.mkdir()
+    monkeypatch.chdir(workspace)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    # The command quietens the library's logs, which other tests read.
+    monkeypatch.setattr("outlay.cli.driver.quiet_logs", lambda: None)
+    with ExitStack() as stack:
+        yield Command(workspace, monkeypatch, capfd, stack)
+
+
+@pytest.fixture
+def server(tmp_path_factory):
+    """A NATS server."""
+    with Server(tmp_path_factory.mktemp("nats"), "max_payload: 65536") as running:
+        yield running

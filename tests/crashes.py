@@ -6,15 +6,15 @@ python tests/crashes.py 50    does so for that many seeds
 import json
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from command import KEY, OUTLAY, UNRULY, wait_until
 from outlay.testing import ScriptedModel, call
-from rig import by_part, part
+from support.command import KEY, UNRULY, wait_until
+from support.forking import Forked
+from support.rig import by_part, part
 
 CAP, STEPS = 1.0, 6
 CALLS = 1 + 3 * (STEPS + 1) + 2 + 2  # plan, work, verify two parts, close and verify
@@ -35,21 +35,18 @@ def crash_and_resume(seed, folder):
             "ANTHROPIC_API_KEY": KEY,
             "OUTLAY_HOME": f"{folder}/home",
         }
-        where = {"cwd": folder, "env": os.environ | variables, "stdin": subprocess.DEVNULL}
+        where = {"cwd": folder, "env": os.environ | variables}
 
         def outlay(*arguments):
-            ran = subprocess.run([*OUTLAY, *arguments, "--json"], capture_output=True, **where)
-            assert ran.returncode == 0, ran.stderr
-            return json.loads(ran.stdout)
+            ran = Forked.run("-m", "outlay", *arguments, "--json", **where)
+            assert ran.returncode == 0, ran.err
+            return json.loads(ran.out)
 
-        command = [*OUTLAY, "run", "Do it.", "--tools", UNRULY, "--usd", str(CAP)]
-        with subprocess.Popen(
-            command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL, **where
-        ) as process:
+        command = ["run", "Do it.", "--tools", UNRULY, "--usd", CAP]
+        with Forked("-m", "outlay", *command, **where):
             moment = dice.randint(1, CALLS - 1)
             wait_until(lambda: model.calls >= moment)
             time.sleep(dice.uniform(0, 0.04))
-            process.kill()
         made = model.calls
         result = outlay("resume", outlay("runs")[0]["run_id"])
         (tenant,) = outlay("tenant", "list")

@@ -23,7 +23,7 @@ from outlay.pool.tasks import TaskLink
 from outlay.testing import Reply, ScriptedModel, call
 from outlay.testing.script import Fault
 from outlay_protocol.budget import PARTS
-from rig import assert_sound, lookup
+from support.rig import assert_sound, lookup
 
 MOST_SESSIONS = 12
 RETRY_AFTER = 20

@@ -2,17 +2,15 @@
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import click
 import pytest
 
-from command import outlay_command  # noqa: F401
 from outlay import load_plan
 from outlay.cli import outlay as commands
 from outlay.testing import ScriptedModel
+from support.forking import Forked
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,8 +29,8 @@ def blocks(language):
 def test_python_runs(code, outlay):
     model = outlay.serve(ScriptedModel())
     (outlay.workspace / "example.py").write_text(code)
-    ran = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
-    assert (ran.returncode, model.refused) == (0, []), ran.stderr
+    ran = Forked.run("example.py")
+    assert (ran.returncode, model.refused) == (0, []), ran.err
 
 
 @pytest.mark.parametrize("script", blocks("sh"))

@@ -2,17 +2,23 @@ import json
 import os
 import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
-from command import outlay_command  # noqa: F401
+import pytest
+
+from support.forking import Forked
+
+pytestmark = pytest.mark.slow
+
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def output_of(script):
-    return subprocess.check_output([sys.executable, EXAMPLES / script], text=True)
+    ran = Forked.run(EXAMPLES / script)
+    assert ran.returncode == 0, ran.err
+    return ran.out
 
 
 def test_the_hotel_search_shows_each_kind_of_result():

@@ -4,6 +4,8 @@ import pytest
 
 from simulation import simulate
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("first", range(0, 300, 50))
 def test_the_promises_hold_under_random_faults(first):

@@ -18,7 +18,7 @@ from outlay.store.schema import MIGRATIONS
 from outlay.testing import Reply, ScriptedModel, call
 from outlay_protocol.messages import FileChange
 from outlay_workers.contract import Preview
-from rig import by_part, part, supervising, until
+from support.rig import by_part, part, supervising, until
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

@@ -1,0 +1,419 @@
+"""The web page and the report in Chromium, against a real server and a scripted model."""
+
+import re
+import socket
+import threading
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+
+import anyio
+import pytest
+import uvicorn
+from anyio.from_thread import start_blocking_portal
+from playwright.sync_api import expect, sync_playwright
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from outlay import Budget, Supervisor, tool
+from outlay.demo import script as demo
+from outlay.demo.tools import TOOLS as DEMO_TOOLS
+from outlay.service import create_app
+from outlay.spec.approvals import Decision
+from outlay.testing import Reply, ScriptedModel, call
+from outlay.web.report import report
+from outlay_workers.builtins import write_file
+from support.programs import require
+
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+MARKUP = "</script><script>window.ran = 1</script><!--<img src=x onerror='window.ran = 1'>"
+DISGUISED = "pay \u202eevil\x1b[2J"
+SPELLED_OUT = r"pay \u202eevil\u001b[2J"
+PHONE = {"width": 360, "height": 740}
+
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = require("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """Every test also shows that no script failed, and that the policy had nothing to block."""
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("console", lambda line: line.type == "error" and faults.append(line.text))
+    page.requested = []
+    page.on("request", lambda request: page.requested.append(request.url))
+    yield page
+    page.close()
+    # The browser also logs each refusal by the service, which some tests ask for.
+    assert [fault for fault in faults if not fault.startswith("Failed to load resource")] == []
+
+
+@dataclass
+class Site:
+    """The service, mounted under a prefix as an application would mount it."""
+
+    url: str
+    token: str
+    supervisor: Supervisor
+    portal: object
+    model: ScriptedModel
+
+    def do(self, function, *arguments, **options):
+        return self.portal.call(lambda: function(*arguments, **options))
+
+    def run(self, task, budget=None, **options):
+        return self.do(self.supervisor.run, task, budget, **options)
+
+    def open(self, page, run_id=None):
+        page.goto(f"{self.url}#token={self.token}" + (f"&run={run_id}" if run_id else ""))
+
+
+@asynccontextmanager
+async def listening(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        async with anyio.create_task_group() as group:
+            group.start_soon(server.serve, [listener])
+            yield listener.getsockname()[1]
+            server.should_exit = True
+
+
+@contextmanager
+def serving(model, workspaces, **options):
+    options = {"isolation": "task", "drain": 0, "verify": False} | options
+    supervisor = Supervisor(name="page", client=model.client(), **options)
+    app = Starlette(routes=[Mount("/agents", create_app(supervisor, workspaces=workspaces))])
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(supervisor),
+        portal.wrap_async_context_manager(listening(app)) as port,
+    ):
+        token = portal.call(supervisor.journal.tokens.create, "default")
+        yield Site(f"http://127.0.0.1:{port}/agents/", token, supervisor, portal, model)
+
+
+@pytest.fixture
+def serve(tmp_path):
+    with ExitStack() as stack:
+        yield lambda model, **options: stack.enter_context(serving(model, tmp_path, **options))
+
+
+@dataclass
+class Gate:
+    """A model that gives each reply only when the test lets it."""
+
+    replies: list
+    passes: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+
+    async def __call__(self, request):
+        while request.may_call and not self.passes.acquire(blocking=False):
+            await anyio.sleep(0.01)
+        return self.replies[request.turn] if request.may_call else None
+
+
+@tool(effect="read")
+def fetch(number: int) -> str:
+    """Fetch a page."""
+    return f"page {number}: {MARKUP} {DISGUISED}"
+
+
+def start(page, task, usd="1"):
+    page.get_by_label("Task").fill(task)
+    page.get_by_label("Budget").fill(usd)
+    page.get_by_label("Plan it first").uncheck()
+    press(page, "Start run")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def expect_status(page, text):
+    expect(page.locator(".about .pill")).to_have_text(text)
+
+
+def open_everything(page):
+    for _ in ("workers", "turns"):
+        page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
+        expect(page.locator("details[open]:not(:has(.inside))")).to_have_count(0)
+
+
+def assert_stayed_text(page):
+    open_everything(page)
+    expect(
+        page.locator(".result", has_text=f"page 1: {MARKUP} {SPELLED_OUT}").first
+    ).to_be_visible()
+    expect(region(page, "Answer")).to_contain_text(f"{MARKUP} {SPELLED_OUT}")
+    assert page.evaluate("window.ran") is None
+    assert page.locator("body script, body img").count() == 0
+    assert not re.search("[\u202e\x1b]", page.locator("body").inner_html() + page.title())
+
+
+def assert_fits(page):
+    assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
+
+
+def test_a_run_is_started_watched_approved_and_answered(page, serve):
+    paid = []
+
+    @tool(effect="irreversible")
+    def pay(to: str, usd: int) -> str:
+        """Send money."""
+        paid.append((to, usd))
+        return "Sent."
+
+    answer = f"{MARKUP} {DISGUISED}"
+    gate = Gate([call("fetch", number=1), call("pay", to=DISGUISED, usd=5), answer])
+    site = serve(ScriptedModel(gate), tools=[fetch, pay])
+    site.open(page)
+    expect(page.get_by_text("No runs yet.")).to_be_visible()
+    assert page.url == site.url
+    start(page, f"Pay the bill {MARKUP} {DISGUISED}")
+
+    expect_status(page, "running")
+    expect(page.locator(".bar[data-key=model]")).to_have_count(1)
+    gate.passes.release()
+    expect(page.locator(".bar[data-key=model]")).to_have_count(2)
+    gate.passes.release(2)
+    expect_status(page, "needs approval")
+    expect(region(page, "Needs approval")).to_contain_text(r'"to": "pay \u202eevil\u001b[2J"')
+    assert page.title().startswith("Needs approval")
+    page.get_by_label("Reason").press("Enter")
+    page.keyboard.press("Tab")
+    page.wait_for_event("requestfinished")
+    assert not [url for url in page.requested if "/approvals/" in url]
+    page.keyboard.press("Enter")
+
+    expect_status(page, "completed")
+    assert paid == [(DISGUISED, 5)]
+    assert page.locator(".bar[data-key=wait]").count() >= 1
+    expect(page.locator(".totals b").first).to_have_text(f"${site.model.usd:.4f}")
+    expect(page.locator(".tenant")).to_contain_text(f"${site.model.usd:.4f}")
+    assert_stayed_text(page)
+
+    page.get_by_role("link", name="Outlay").click()
+    expect(region(page, "Runs")).to_contain_text(f"{MARKUP} {SPELLED_OUT}")
+    assert [url for url in page.requested if not url.startswith(site.url)] == []
+    assert [url for url in page.requested if site.token in url.partition("#")[0]] == []
+
+
+def test_an_edit_is_shown_as_its_whole_diff_and_can_be_denied(page, serve, tmp_path):
+    content = "".join(f"line {number}\n" for number in range(1_000))
+    model = ScriptedModel([call("write_file", path="notes.txt", content=content), "Left it."])
+    serve(model, tools=[write_file], autonomy="ask").open(page)
+    start(page, "Write the notes.")
+    expect(page.locator(".question [data-sign='+']").last).to_have_text("+line 999")
+    page.get_by_label("Reason").fill("Too long.")
+    press(page, "Deny")
+
+    expect_status(page, "completed")
+    assert "Too long." in str(model.requests[-1].last_results)
+    assert not list(tmp_path.rglob("notes.txt"))
+
+
+def test_a_decision_that_came_second_is_said_not_to_count(page, serve):
+    model = ScriptedModel([call("write_file", path="a.txt", content="a"), "Done."])
+    site = serve(model, tools=[write_file], autonomy="ask")
+    site.open(page)
+    start(page, "Write it.")
+    expect_status(page, "needs approval")
+
+    def beaten_to_it(route):
+        site.do(site.supervisor.decide, route.request.url.rpartition("/")[2], Decision(True))
+        route.continue_()
+
+    page.route("**/approvals/*", beaten_to_it)
+    press(page, "Deny")
+    expect_status(page, "completed")
+    expect(page.get_by_role("alert")).to_contain_text("Your answer did not count")
+
+
+def test_an_update_leaves_the_reader_where_they_were(page, serve):
+    gate = Gate([call("fetch", number=number) for number in range(9)])
+    serve(ScriptedModel(gate), tools=[fetch]).open(page)
+    page.set_viewport_size(PHONE)
+    start(page, "Read on.")
+    gate.passes.release()
+    expect(page.locator(".bar[data-key=model]")).to_have_count(2)
+    page.locator(".lane-name").press("Enter")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator(".result")).to_contain_text("page 0")
+    instruction = page.get_by_label("Instruction")
+    instruction.fill("Skip the")
+    page.evaluate("scrollTo(0, 400)")
+
+    gate.passes.release(2)
+    expect(page.locator(".bar[data-key=model]")).to_have_count(4)
+    assert page.evaluate("scrollY") == 400
+    expect(page.locator(".result")).to_contain_text("page 0")
+    page.keyboard.type(" index.")
+    expect(instruction).to_have_value("Skip the index.")
+    assert_fits(page)
+
+
+def test_a_run_is_steered_cancelled_and_resumed_with_more_money(page, serve):
+    gate = Gate([call("fetch", number=1), "Done in French."])
+    site = serve(ScriptedModel(gate), tools=[fetch])
+    site.open(page)
+    start(page, "Read it.")
+    page.get_by_label("Instruction").fill("Answer in French.")
+    press(page, "Steer")
+    expect(region(page, "Turns")).to_contain_text("Instruction: Answer in French.")
+    press(page, "Cancel run")
+    expect_status(page, "cancelled")
+    expect(page.get_by_text("of the money spent is a worst case")).to_be_visible()
+
+    page.get_by_label("New total").fill("99")
+    press(page, "Resume")
+    page.wait_for_event("requestfinished", lambda request: request.url.endswith("/tenant"))
+    expect(page.locator(".resume output")).to_contain_text("above this server's maximum")
+    page.get_by_label("New total").fill("2")
+    gate.passes.release(5)
+    press(page, "Resume")
+    expect_status(page, "completed")
+    expect(page.locator(".totals dd").first).to_contain_text("of $2.00")
+    assert "Answer in French." in str(site.model.requests[-1].messages)
+
+
+def test_it_asks_for_a_token_and_rides_out_a_lost_connection(page, serve):
+    site = serve(ScriptedModel(["Done."]))
+    site.do(site.supervisor.tenants.set, "default", usd=25, per="day")
+    headers = page.goto(site.url.removesuffix("/")).headers
+    assert headers["content-security-policy"].startswith("default-src 'none'")
+    page.get_by_label("Token").fill("wr\u00f6ng\u2026")
+    press(page, "Sign in")
+    expect(page.get_by_role("alert")).to_have_text("That token was not accepted.")
+    page.get_by_label("Token").fill(f" {site.token} ")
+    press(page, "Sign in")
+    expect(page.locator(".tenant")).to_contain_text("of $25.00 today")
+
+    def lose_the_answer(route):
+        route.fetch()
+        route.abort()
+
+    page.route("**/runs", lose_the_answer, times=1)
+    start(page, "Only once.")
+    expect(page.locator(".start output")).to_have_text("The service can't be reached.")
+    page.route("**/view?*", lambda route: route.abort(), times=1)
+    press(page, "Start run")
+    expect(page.get_by_role("alert")).to_contain_text("Trying again")
+    expect_status(page, "completed")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    assert len(site.do(site.supervisor.journal.runs)) == 1
+
+    page.goto(f"{site.url}#run=unknown")
+    expect(page.get_by_role("alert")).to_contain_text("no such run")
+    press(page, "Sign out")
+    page.reload()
+    expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_the_shares_agree_with_the_ledger_through_loans_and_delegation(page, serve):
+    reading = [call("fetch", number=number) for number in range(130)]
+    script = {
+        "Read it all": [*reading, "Read."],
+        "Hand it on": [call("delegate", goal="Read a part"), "Handed on."],
+        "Read a part": [*reading[:30], "Part read."],
+    }
+    plan = [{"id": "all", "goal": "Read it all"}, {"id": "boss", "goal": "Hand it on"}]
+    plan.append({"id": "idle", "goal": "Rest", "weight": 200})
+    site = serve(ScriptedModel(script, plan=plan), tools=[fetch], verify=True)
+    result = site.run("Read.", Budget(usd=3, steps=200))
+    assert all(subtask.borrowed.usd for subtask in result.subtasks[:2])
+    site.open(page, result.run_id)
+    expect_status(page, "completed")
+    assert sum("/view" in url for url in page.requested) > 1
+
+    for unit, part in (("Money", "usd"), ("Steps", "steps"), ("Tool calls", "tool_calls")):
+        press(page, unit)
+        for subtask in result.subtasks:
+            row = page.locator("tr", has=page.get_by_role("rowheader", name=subtask.id))
+            cells = row.locator("td").all_inner_texts()
+            shown = [float(re.sub("[$,]", "", c)) if c[-1].isdigit() else 0 for c in cells]
+            sums = (subtask.allocated, subtask.borrowed, subtask.spent, subtask.reclaimed)
+            assert shown == pytest.approx([getattr(each, part) for each in sums], abs=0.000_051)
+    press(page, "Money")
+    page.get_by_text("Every move").click()
+    expect(page.locator(".moves")).to_contain_text("pool → all (borrowed)")
+    expect(page.locator(".moves")).to_contain_text("boss → boss/1")
+
+
+def test_an_outage_is_shown_while_it_lasts_and_a_missing_verdict_afterwards(page, serve):
+    down = threading.Event()
+    down.set()
+    model = ScriptedModel(lambda request: Reply(MARKUP, status=503) if down.is_set() else "Talk.")
+    site = serve(model, verify=True, plan=False)
+    site.open(page, site.do(site.supervisor.start, "Do it.").id)
+    notice = page.locator("section", has=page.get_by_text("Waiting for the model", exact=True))
+    expect(notice).to_contain_text(f"answered 503 ({MARKUP})")
+    down.clear()
+    expect_status(page, "completed")
+    expect(notice).to_have_count(0)
+    expect(page.get_by_text("The verifier gave no verdict on the answer")).to_be_visible()
+
+
+def open_report(page, site, run_id, folder):
+    file = folder / "report.html"
+    file.write_text(site.do(report, site.supervisor.journal, run_id), encoding="utf-8")
+    page.goto(file.as_uri())
+    return file
+
+
+def test_the_report_shows_a_whole_run_from_a_file(page, serve, tmp_path):
+    site = serve(demo.model(), tools=DEMO_TOOLS, isolation="process")
+    result = site.run(demo.TASK, demo.BUDGET)
+    file = open_report(page, site, result.run_id, tmp_path)
+
+    expect_status(page, "partial: stuck")
+    link = page.get_by_role("link", name="Trace in Jaeger")
+    expect(link).to_have_attribute("href", f"http://localhost:16686/trace/{result.trace_id}")
+    expect(page.locator(".graph path")).to_have_count(2)
+    logs, _, deliveries, cause = (node.bounding_box() for node in page.locator(".node").all())
+    assert logs["x"] == deliveries["x"] < cause["x"] - logs["width"]
+    expect(page.locator(".bar[data-key=model]")).to_have_count(result.spent.steps)
+    lane = page.locator(".lane", has=page.get_by_role("img", name="Killed, because search_logs"))
+    lane.locator(".bar[data-key=tool]").first.click()
+    expect(page.locator(".result")).to_contain_text("It ran past its limit")
+    assert page.locator("form").count() == 0
+    assert page.requested == [file.as_uri()]
+
+    background = "getComputedStyle(document.body).backgroundColor"
+    light = page.evaluate(background)
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate(background) != light
+
+
+def test_text_stays_text_in_the_report_and_fits_a_phone(page, serve, tmp_path):
+    text, name = f"{MARKUP} {DISGUISED} {'w' * 300}", "<b>__proto__" + "w" * 50
+    plan = [{"id": name, "goal": text}, {"id": "constructor", "goal": "Go on.", "after": [name]}]
+
+    def respond(request):
+        if "submit_plan" in request.tools:
+            return None
+        first = request.tools and not request.turn
+        return Reply(text, calls=[("fetch", {"number": 1}), (text[:60], {})]) if first else text
+
+    site = serve(ScriptedModel(respond, plan=plan), tools=[fetch])
+    page.set_viewport_size(PHONE)
+    open_report(page, site, site.run(text).run_id, tmp_path)
+    expect(page.locator(".node .worker-name")).to_have_text([name, "constructor"])
+    assert_stayed_text(page)
+    assert_fits(page)

@@ -1,0 +1,1 @@
+"""What many tests share: rigs, scripts, tools and servers."""
