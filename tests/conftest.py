@@ -9,6 +9,7 @@ import trio.testing
 from support.cluster_rig import Server
 from support.command import Command
 
+gc.set_threshold(20_000)
 _SLOW_FIXTURES = {"outlay", "server", "browser"}
 
 
@@ -16,9 +17,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-    # What has been imported stays, so the collector needn't scan it again and again.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    gc.freeze()  # What has been imported stays, so the collector needn't scan it again.
 
 
 @pytest.fixture

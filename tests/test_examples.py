@@ -12,6 +12,12 @@ from support.forking import Forked
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def plain_pytest(monkeypatch):
+    """The examples run pytest, which would load this project's plugins each time."""
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

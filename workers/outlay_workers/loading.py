@@ -4,6 +4,7 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import itertools
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,8 @@ from outlay_protocol.messages import ToolSource
 from outlay_protocol.text import one_line
 from outlay_workers.tools import AnyTool, Tool
 
+_WITHOUT_TOOLS = {*sys.stdlib_module_names, "anthropic"}
+"""Thousands of modules, which would be slow to search."""
 _FROM_FILE = "_outlay_tools_"
 
 
@@ -40,11 +43,13 @@ def source_of(tool: AnyTool) -> ToolSource | None:
     # Its own module first; `tool(function)` may also have been assigned in another.
     home = sys.modules.get(getattr(tool.function, "__module__", ""))
     # The script comes last, since it may import far more than a worker needs.
-    others = sorted(sys.modules.items(), key=lambda entry: entry[0] == "__main__")
-    for module in (home, *(module for _, module in others)):
-        for attribute, value in list(getattr(module, "__dict__", {}).items()):
-            if module and value is tool and _importable(module):
-                return ToolSource(module.__name__, attribute, module.__file__)
+    names = sorted(sys.modules, key="__main__".__eq__)
+    others = (sys.modules.get(n) for n in names if n.partition(".")[0] not in _WITHOUT_TOOLS)
+    for module in itertools.chain([home], others):
+        members = getattr(module, "__dict__", {})
+        if module and id(tool) in map(id, members.values()) and _importable(module):
+            attribute = next(name for name, value in members.items() if value is tool)
+            return ToolSource(module.__name__, attribute, module.__file__)
     return None
 
 

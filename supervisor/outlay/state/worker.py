@@ -188,7 +188,8 @@ class WorkerState:
 
     def _replied(self, hold: events.ModelCalled, event: events.ModelReplied) -> None:
         purpose, said = hold.purpose, text_of(event.content)
-        if purpose != "renewal":
+        # An attempt that was cut off before any word came says nothing about the server.
+        if purpose != "renewal" and (event.retryable or event.content or not event.error):
             self.outage = event.error if event.retryable else None
         if purpose == "summary":
             self.summary_tried_in = self.exchanges

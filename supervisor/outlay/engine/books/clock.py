@@ -23,7 +23,7 @@ class Clock:
         self._zero: float | None = None
         """While it runs, the waking time at which it would have read 0."""
         self._reasons = {"queued"}
-        self._alarms: dict[anyio.CancelScope, float] = {}
+        self._alarms: dict[anyio.CancelScope, Callable[[], float]] = {}
         self._until_next_alarm = anyio.CancelScope()
 
     def now(self) -> float:
@@ -39,7 +39,7 @@ class Clock:
             now = self.now()
             self._reasons ^= {reason}
             self._zero = None if self._reasons else self._waking_time() - now
-            self._ring()
+            self.ring()
 
     @contextmanager
     def stopped(self, reason: str) -> Iterator[None]:
@@ -50,11 +50,11 @@ class Clock:
             self.set_stopped(reason, False)
 
     @contextmanager
-    def move_on_at(self, elapsed: float) -> Iterator[anyio.CancelScope]:
-        """It needs `keep_time` to be running."""
+    def move_on_at(self, elapsed: float | Callable[[], float]) -> Iterator[anyio.CancelScope]:
+        """It needs `keep_time` to be running. Call `ring` if a function's time comes closer."""
         with anyio.CancelScope() as scope:
-            self._alarms[scope] = elapsed
-            self._ring()
+            self._alarms[scope] = elapsed if callable(elapsed) else lambda: elapsed
+            self.ring()
             try:
                 yield scope
             finally:
@@ -64,13 +64,14 @@ class Clock:
         # A scope's own deadline would fire on waking, before the suspension could be allowed for.
         while True:
             with anyio.CancelScope() as self._until_next_alarm:
-                self._ring()
+                self.ring()
                 await anyio.sleep_forever()
 
-    def _ring(self) -> None:
+    def ring(self) -> None:
+        """Cancel the scopes whose time has come, and wait for the next."""
         now, soonest = self.now(), math.inf
-        for scope, elapsed in self._alarms.items() if self._zero is not None else ():
-            if elapsed - now < _PRECISION:
+        for scope, due in self._alarms.items() if self._zero is not None else ():
+            if (elapsed := due()) - now < _PRECISION:
                 self._elapsed = max(self._elapsed, elapsed)
                 scope.cancel()
             else:

@@ -1,6 +1,7 @@
 """The terms on which one worker works: its model, tools, deadline, and claim on the budget."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 from outlay import events
 from outlay.engine.books.clock import Clock
@@ -45,7 +46,8 @@ class Assignment:
         one_of_many = job.id in state.subtasks and len(state.plan) > 1
         self._speaks_last = agent.last_words and not (job.parent or one_of_many)
         """No closing call will follow its last words."""
-        self.set_times()
+        self.deadline = self.latest = self.wrap_up_by = self.submit_by = 0.0
+        self._set_times()
 
     @property
     def tariff(self) -> Tariff:
@@ -87,7 +89,7 @@ class Assignment:
         too_slow_so_far = now / end > run.spent.nano_usd / run.limit.nano_usd
         return too_slow_so_far or self.tariff.cost(writing) < run.unspent.nano_usd
 
-    def set_times(self) -> None:
+    def _set_times(self) -> None:
         """Each level stops a little before the one above it, which needs its last words."""
         end, reserve, now = self._state.limits.seconds, self._reserve_time, self._clock.now()
         self.deadline = end if self._uses_reserve else end - reserve * (1 + self.depth / 4)
@@ -100,6 +102,17 @@ class Assignment:
             # Cutting a call short costs its worst case, so it is asked well before it is stopped.
             self.submit_by = now + policy.PLANNER_SHARE * (end - now)
             self.deadline = min(self.deadline, now + 2 * (self.submit_by - now))
+
+    @contextmanager
+    def held_up(self) -> Iterator[None]:
+        """An outage doesn't use up its share of the time, though it does use up the run's."""
+        self.deadline = self.latest
+        try:
+            yield
+        finally:
+            if self._keeps_to_share:
+                self._set_times()
+                self._clock.ring()
 
     def _reserve(self, purpose: events.Purpose) -> Amount:
         """What it must leave for those who come after."""

@@ -61,15 +61,11 @@ class WorkerLoop:
                     await self.model_turn.take()
 
     async def _work_until_stopped(self, review: Review | None) -> Stop | None:
-        assignment = self.assignment
         try:
-            while True:
-                with self.recorder.clock.move_on_at(assignment.deadline):
-                    await self._work(review)
-                    return None
-                if assignment.deadline == assignment.latest or not self._worker.outage:
-                    return Stop("deadline")
-                assignment.set_times()
+            with self.recorder.clock.move_on_at(lambda: self.assignment.deadline):
+                await self._work(review)
+                return None
+            return Stop("deadline")
         except Stop as stop:
             return stop
         finally:

@@ -134,9 +134,10 @@ class Retries:
             wait = f"It asks for a wait of {self._outage.asked_wait:.0f} s."
             raise Stop("deadline", f"{failure.message} {wait}")
         self._emit(events.Waiting(self._worker.id, "model", failure.message))
-        if max(own_wait, self._outage.wait) > _LONGEST_WAIT_IN_SLOT:
-            await self._slot.leave()
-        await self._outage.sit_out(own_wait)
+        with self._assignment.held_up():
+            if max(own_wait, self._outage.wait) > _LONGEST_WAIT_IN_SLOT:
+                await self._slot.leave()
+            await self._outage.sit_out(own_wait)
 
     def _adjust(self, request: Request, reply: Reply, failure: Failure) -> bool:
         """Whether the request was refused for something that the next attempt will leave out."""

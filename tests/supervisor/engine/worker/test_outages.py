@@ -211,7 +211,8 @@ async def test_a_network_that_is_down_from_the_start_is_waited_for_too():
 @pytest.mark.parametrize("url", ["localhost:8080", "ftp://127.0.0.1", "http://127.0.0.1:99999"])
 async def test_an_address_that_can_never_work_is_refused(url):
     with pytest.raises(UsageError, match="check ANTHROPIC_BASE_URL"):
-        async with Supervisor(client=ScriptedModel().client().with_options(base_url=url)):
+        client = ScriptedModel().client().with_options(base_url=url)
+        async with Supervisor(client=client, journal=":memory:"):
             pass
 
 
