@@ -42,7 +42,7 @@ class Sample(NamedTuple):
 class Server:
     def __init__(self, home: Path, model_url: str, at_once: int) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("ANTHROPIC_")}
-        self._environment = inherited | {
+        self.environment = inherited | {
             "ANTHROPIC_API_KEY": "scripted",
             "ANTHROPIC_BASE_URL": model_url,
             "OUTLAY_HOME": str(home),
@@ -50,11 +50,14 @@ class Server:
         }
         self._at_once, self.port = at_once, 0
 
+    @property
+    def arguments(self) -> list[str]:
+        return ["-m", "outlay", "serve", "--port", str(self.port), "--max-runs", str(self._at_once)]
+
     def start(self) -> None:
-        flags = ["--port", str(self.port), "--max-runs", str(self._at_once)]
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "outlay", "serve", *flags],
-            env=self._environment,
+            [sys.executable, *self.arguments],
+            env=self.environment,
             stdout=subprocess.PIPE,
             text=True,
         )

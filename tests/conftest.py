@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import uuid
 from contextlib import ExitStack
 
 import pytest
@@ -13,10 +14,13 @@ gc.set_threshold(20_000)
 _SLOW_FIXTURES = {"outlay", "server", "browser"}
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if _SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)  # So that all workers end together.
     gc.freeze()  # What has been imported stays, so the collector needn't scan it again.
 
 
@@ -33,7 +37,7 @@ def private_environment(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith(("ANTHROPIC_", "OTEL_", "OUTLAY_")):
             monkeypatch.delenv(name)
-    home = tmp_path_factory.mktemp("home")
+    home = tmp_path_factory.getbasetemp() / "homes" / uuid.uuid4().hex
     monkeypatch.setenv("OUTLAY_HOME", str(home / "outlay"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(home / "anthropic"))

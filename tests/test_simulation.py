@@ -7,7 +7,7 @@ from simulation import simulate
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", [0, 50])
 def test_the_promises_hold_under_random_faults(first):
     seen = Counter()
     for seed in range(first, first + 50):

@@ -42,7 +42,7 @@ MISDEEDS = {
 }
 
 
-@tool(effect="read", timeout=3)
+@tool(effect="read", timeout=1.5)
 def misbehave(context: ToolContext, how: str) -> None:
     """Start some processes, and then go wrong."""
     leave_children(context)

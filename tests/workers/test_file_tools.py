@@ -430,6 +430,7 @@ anyio.run(main)
 
 
 @pytest.mark.parametrize("exists", [True, False])
+@pytest.mark.slow
 def test_of_two_processes_that_race_for_a_file_exactly_one_wins(root, exists):
     def start(letter):
         command = [sys.executable, "-c", RACER, root, letter]

@@ -10,6 +10,8 @@ INTRODUCTION = (
 )
 TASK = "Find out why deliveries were late last week."
 BUDGET = Budget(usd=0.4, steps=200)
+LATENCY = 0.2
+"""Slow enough to watch."""
 
 _PLAN = [
     {"id": "logs", "goal": "Look for faults in the scanner's log.", "weight": 1},
@@ -38,7 +40,7 @@ _ANSWER = (
 
 
 def model() -> ScriptedModel:
-    return ScriptedModel(_respond, plan=_PLAN, latency=0.2)
+    return ScriptedModel(_respond, plan=_PLAN, latency=LATENCY)
 
 
 def _respond(request: Request) -> Reply | str | None:

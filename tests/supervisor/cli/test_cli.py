@@ -10,6 +10,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from outlay.cli.options import Duration
+from outlay.demo import script as demo_script
 from outlay.testing import Reply, ScriptedModel, call
 from support.command import OUTLAY, UNRULY, wait_until
 from support.programs import require
@@ -116,7 +117,8 @@ def test_help_loads_nothing_heavy():
     assert not loaded & {"anthropic", "anyio", "opentelemetry", "rich"}
 
 
-def test_the_demo_needs_no_key_and_shows_what_it_promises(outlay):
+def test_the_demo_needs_no_key_and_shows_what_it_promises(outlay, monkeypatch):
+    monkeypatch.setattr(demo_script, "LATENCY", 0.02)
     ran = outlay("demo")
     assert ran.code == 0
     for words in (

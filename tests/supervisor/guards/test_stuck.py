@@ -174,6 +174,7 @@ def test_every_stop_follows_a_warning_and_never_a_new_result():
     assert 100 < stops < 500
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_however_long_the_run_and_large_the_calls():
     rng = random.Random(0)
     detector = StuckDetector()

@@ -94,6 +94,7 @@ async def test_a_journal_from_a_later_version_or_no_journal_at_all_is_left_alone
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_a_killed_supervisors_run_resumes_to_completion(seed, tmp_path):
     assert crash_and_resume(seed, tmp_path) > 0
 

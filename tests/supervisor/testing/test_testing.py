@@ -370,6 +370,7 @@ async def test_only_the_given_key_is_let_in():
     assert model.calls == 1
 
 
+@pytest.mark.slow
 async def test_the_server_holds_hundreds_of_connections_and_keeps_them_alive():
     crowd = 200
 

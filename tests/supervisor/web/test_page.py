@@ -1,6 +1,7 @@
 """The web page and the report in Chromium, against a real server and a scripted model."""
 
 import re
+import shutil
 import socket
 import threading
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -42,7 +43,8 @@ expect.set_options(timeout=20_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = require("chromium")
+    # The headless build opens a page in a fraction of the time.
+    chromium = shutil.which("chromium-headless-shell") or require("chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
 
@@ -377,7 +379,8 @@ def open_report(page, site, run_id, folder):
     return file
 
 
-def test_the_report_shows_a_whole_run_from_a_file(page, serve, tmp_path):
+def test_the_report_shows_a_whole_run_from_a_file(page, serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "LATENCY", 0.02)
     site = serve(demo.model(), tools=DEMO_TOOLS, isolation="process")
     result = site.run(demo.TASK, demo.BUDGET)
     file = open_report(page, site, result.run_id, tmp_path)

@@ -19,7 +19,7 @@ from support.rig import (
     supervising,
 )
 
-pytestmark = pytest.mark.virtual_time
+pytestmark = [pytest.mark.virtual_time, pytest.mark.slow]
 
 TEAM = {"plan": True, "verify": True}
 

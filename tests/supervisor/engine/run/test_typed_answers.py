@@ -173,6 +173,7 @@ def test_a_doubtful_small_value_is_refused(answer, kind):
 @pytest.mark.parametrize(
     "unit", ["[", "{", "[,]", '{"a":', '["', "[a", "[a](", "[1] ", "[[]]", '\\"', ':"', "`", " "]
 )
+@pytest.mark.slow
 def test_a_hostile_answer_is_refused_quickly(unit):
     began = time.process_time()
     with pytest.raises(msgspec.DecodeError):

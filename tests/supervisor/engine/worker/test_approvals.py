@@ -199,6 +199,7 @@ def test_a_decision_that_could_not_be_carried_out_is_refused(fields):
         Decision(True, **fields)
 
 
+@pytest.mark.slow
 async def test_a_decision_that_comes_just_as_the_run_parks_is_not_lost():
     for delay in range(60):
         send, sent = recorded("send", "irreversible")

@@ -41,6 +41,7 @@ def down(start, end, **how):
 
 
 @pytest.mark.parametrize("how", FREE)
+@pytest.mark.slow
 async def test_a_long_outage_is_waited_out_for_nothing_with_one_probe_at_a_time(how):
     model = down(4, 1_800, **how)
     result, history = await run_with_events(model, plan=True)
