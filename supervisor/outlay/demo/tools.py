@@ -2,7 +2,7 @@
 
 import re
 
-from outlay import tool
+from outlay_workers.tools import tool
 
 PAGES = 24
 

@@ -36,11 +36,6 @@ class Link(Protocol):
 
 
 class Transport(Protocol):
-    spares: int
-    """How many workers to keep started ahead of need."""
-    reuses: bool
-    """Whether a worker is kept for the next assignment."""
-
     async def start(self) -> Link:
         """A worker that is ready for `Assign`. Raises `WorkerUnavailable`."""
 

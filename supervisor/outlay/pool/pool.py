@@ -10,6 +10,11 @@ from outlay.concurrency import Pulse
 from outlay.pool.fair_share import FairShare, Holder
 from outlay.pool.link import Link, Transport, WorkerUnavailable
 
+_SPARES = 1
+"""With one always warm, a killed process's successor is at work at once."""
+_SPARE_DELAY = 0.5
+"""Work that is over sooner has no use for a spare, which would only compete with it."""
+
 
 class Workers(Protocol):
     """Where a run gets its workers: a `Pool` on this machine, or hosts on others."""
@@ -28,15 +33,13 @@ class Pool:
         self._transport, self._group = transport, group
         self._idle: list[Link] = []
         self._starting: set[anyio.CancelScope] = set()
+        self._delays: list[anyio.CancelScope] = []
         self._wanted = 0
         self._failure: WorkerUnavailable | None = None
         self._changed = Pulse()
 
     def warm_up(self) -> None:
-        while len(self._idle) + len(self._starting) < self._wanted + self._transport.spares:
-            scope = anyio.CancelScope()
-            self._starting.add(scope)
-            self._group.start_soon(self._start, scope)
+        self._start_until(self._wanted + _SPARES)
 
     async def until_warm(self) -> None:
         """Raises `WorkerUnavailable` if the workers that `warm_up` began couldn't start."""
@@ -51,7 +54,8 @@ class Pool:
         self._wanted += 1
         earlier = self._failure
         try:
-            self.warm_up()
+            self._start_until(self._wanted)
+            self._warm_up_later()
             while not self._idle:
                 await self._changed.next().wait()
                 if self._failure and self._failure is not earlier and not self._idle:
@@ -65,20 +69,35 @@ class Pool:
 
     def release(self, holder: Holder, link: Link | None) -> None:
         """Give a place back, with its worker if that is fit for another assignment."""
-        if link and self._transport.reuses:
+        if link:
             self._idle.append(link)
             self._changed.send()
-        elif link:
-            self._group.start_soon(link.kill)
         self.places.release(holder)
 
     async def aclose(self) -> None:
-        for scope in self._starting:
+        for scope in (*self._starting, *self._delays):
             scope.cancel()
         await self._changed.until(lambda: not self._starting)
         async with anyio.create_task_group() as killing:
             while self._idle:
                 killing.start_soon(self._idle.pop().kill)
+
+    def _start_until(self, count: int) -> None:
+        while len(self._idle) + len(self._starting) < count:
+            scope = anyio.CancelScope()
+            self._starting.add(scope)
+            self._group.start_soon(self._start, scope)
+
+    def _warm_up_later(self) -> None:
+        async def wait(delay: anyio.CancelScope) -> None:
+            with delay:
+                await anyio.sleep(_SPARE_DELAY)
+                self.warm_up()
+            self._delays.clear()
+
+        if not self._delays:
+            self._delays.append(anyio.CancelScope())
+            self._group.start_soon(wait, self._delays[0])
 
     async def _start(self, scope: anyio.CancelScope) -> None:
         try:

@@ -65,9 +65,6 @@ class ProcessLink:
 
 
 class Processes:
-    # With one always warm, a killed worker's successor is at work at once.
-    spares, reuses = 1, True
-
     def __init__(
         self, sources: Sequence[ToolSource], environment: Mapping[str, str], group: TaskGroup
     ) -> None:
