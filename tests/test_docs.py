@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links and flags exist."""
+"""The manual's examples run, its figures add up, and its links and flags exist."""
 
 import re
 import shlex
@@ -9,7 +9,10 @@ import pytest
 
 from outlay import load_plan
 from outlay.cli import outlay as commands
+from outlay.money.ledger import RUN, Ledger, LedgerError
+from outlay.state.phases import Phase
 from outlay.testing import ScriptedModel
+from outlay_protocol.budget import NANO, Amount
 from support.forking import Forked
 
 ROOT = Path(__file__).parents[1]
@@ -23,6 +26,18 @@ def blocks(language):
         for page in PAGES
         for number, code in enumerate(fenced.findall(page.read_text()))
     ]
+
+
+def table_under(page, heading):
+    """The rows of the section's table, each a dict by column."""
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    lines = re.findall(r"^\|(.*)\|$", section.replace("`", ""), re.M)
+    columns, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
+    return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def cents(figure):
+    return Amount(int(figure) * NANO // 100)
 
 
 @pytest.mark.parametrize("code", blocks("python"))
@@ -63,3 +78,47 @@ def test_links_lead_somewhere(page):
         if heading:
             headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
             assert heading in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_worked_example_is_what_the_ledger_does():
+    rows = table_under("budgets.md", "A worked example")
+    budget = cents(rows[0]["Step"].removeprefix("Start with "))
+    ledger, holds = Ledger(budget), {}
+    ledger.open("a")
+    ledger.open("b")
+    for number, row in enumerate(rows):
+        assert row.pop("") == str(number)
+        match row.pop("Step").lower().split():
+            case ["allocate", amount, "to", worker]:
+                ledger.allocate(worker, cents(amount))
+            case ["hold", amount, "for", worker]:
+                holds[worker] = number
+                ledger.hold(worker, number, cents(amount))
+            case ["settle", worker, "at", amount]:
+                ledger.settle(holds.pop(worker), cents(amount))
+            case ["borrow", amount, "for", worker]:
+                ledger.borrow(worker, cents(amount))
+            case ["reclaim", amount, "from", worker]:
+                ledger.reclaim(worker, cents(amount))
+            case step:
+                assert number == 0, step
+        assert {column: cents(figure) for column, figure in row.items()} == {
+            f"{label} {balance}": getattr(ledger[account], balance)
+            for label, account in [("Run", RUN), ("a", "a"), ("b", "b")]
+            for balance in ("free", "held", "spent")
+        }, f"after step {number}"
+        assert sum((each.free for each in ledger.accounts.values()), ledger.run.spent) == budget
+        if number == 4:  # The page says that a third hold of more than 10 must wait.
+            with pytest.raises(LedgerError):
+                ledger.hold("a", -1, cents(11))
+
+
+def test_every_phase_is_described():
+    rows = table_under("internals.md", "A worker's phases")
+    assert [row["Phase"] for row in rows] == [phase.name for phase in Phase]
+
+
+def test_the_map_has_every_layer():
+    rows = table_under("internals.md", "Where does my change go?")
+    mapped = {name.split("/")[0] for row in rows for name in row["Layer"].split(", ")}
+    assert mapped == {path.stem for path in ROOT.glob("supervisor/outlay/[a-z]*")} - {"py"}
