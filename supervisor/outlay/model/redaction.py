@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from outlay_protocol.errors import UsageError
+
 T = TypeVar("T")
 
 MASK = "[key]"
@@ -60,7 +62,11 @@ class Redactor:
         return self.text(value) if isinstance(value, str) else value
 
 
-_encode = msgspec.json.Encoder().encode
+def _encode(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError as error:
+        raise UsageError("That is not valid UTF-8.") from error
 
 
 def _quoted(text: str) -> str:

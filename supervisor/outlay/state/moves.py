@@ -1,9 +1,14 @@
-"""Which move of the phase table an event is, for the worker that it happens to."""
+"""Which moves of the phase table an event makes. Nothing here changes anything."""
+
+from typing import TYPE_CHECKING
 
 from outlay import events
 from outlay.state.phases import IllegalEvent, Move
 from outlay.state.worker import WorkerState
 from outlay_protocol.envelope import decode_envelope
+
+if TYPE_CHECKING:
+    from outlay.state.run import RunState
 
 _PLAIN: dict[type[events.WorkerEvent], Move] = {
     events.Allocated: Move.BOOK,
@@ -19,10 +24,52 @@ _PLAIN: dict[type[events.WorkerEvent], Move] = {
 }
 
 
-def move_of(
+def call_in(state: "RunState", event: events.AnyEvent) -> events.ModelCalled | None:
+    """The model call that the event begins or ends, if any."""
+    if isinstance(event, events.ModelReplied):
+        call = state.calls_in_flight.get(event.hold)
+        if not call or call.worker != event.worker:
+            raise IllegalEvent(f"{event.worker} has no hold {event.hold}")
+        return call
+    return event if isinstance(event, events.ModelCalled) else None
+
+
+def made_by(
+    state: "RunState", event: events.AnyEvent, call: events.ModelCalled | None
+) -> list[tuple[WorkerState, Move]]:
+    """Raises `KeyError` if the event names something that the run lacks."""
+    match event:
+        case events.WorkerEvent() if call and event.worker not in state.workers:
+            return []  # The account is not a worker's.
+        case events.ApprovalDecided() if state.approvals[event.approval].worker != event.worker:
+            raise IllegalEvent(f"{event.approval} is not {event.worker}'s")
+        case events.WorkerEvent():
+            worker = state.workers[event.worker]
+            return [(worker, _move_of(worker, event, call))]
+        case events.Steered():
+            return [(worker, Move.TELL) for worker in state.addressed(event)]
+        case events.Reopened(workers=names) | events.RunResumed(reopened=names):
+            return [(w, _on_reopening(w)) for w in (state.workers[n] for n in names)]
+        case events.Planned():
+            _check_new(state, event.subtasks)
+        case events.Hired():
+            _check_new(state, [event.job])
+        case events.RunStarted():
+            raise IllegalEvent("the run has started already")
+    return []
+
+
+def _check_new(state: "RunState", jobs: list[events.Job]) -> None:
+    names = {job.id for job in jobs}
+    if len(names) < len(jobs) or names & state.ledger.accounts.keys():
+        raise IllegalEvent("a worker's name is taken")
+    if any(job.parent and job.parent not in state.workers for job in jobs):
+        raise IllegalEvent("a worker's parent is unknown")
+
+
+def _move_of(
     worker: WorkerState, event: events.WorkerEvent, call: events.ModelCalled | None
 ) -> Move:
-    """`call` is the model call that the event begins or ends, if any."""
     match event:
         case events.ModelCalled() | events.ModelReplied() if call and call.purpose != "work":
             return Move.CALL_ASIDE
@@ -37,7 +84,7 @@ def move_of(
     return _PLAIN[type(event)]
 
 
-def on_reopening(worker: WorkerState) -> Move:
+def _on_reopening(worker: WorkerState) -> Move:
     if not worker.outcome:
         return Move.BOOK
     if worker.brief is None:

@@ -11,7 +11,7 @@ from outlay.spec import format_1
 from outlay.spec.agents import WORKER_INSTRUCTIONS, Agent, Role, agents_for
 from outlay.state import moves, phases
 from outlay.state.changed_files import ChangedFiles
-from outlay.state.phases import IllegalEvent, Move
+from outlay.state.phases import IllegalEvent
 from outlay.state.worker import WorkerState
 from outlay_protocol.budget import Amount
 from outlay_protocol.result import LIMITS, Result
@@ -99,9 +99,12 @@ class RunState:
 
     def apply(self, event: events.AnyEvent) -> None:
         """Raises `IllegalEvent`, and changes nothing, if the event can't happen now."""
-        call = self._call_in(event)
+        call = moves.call_in(self, event)
         try:
-            next_phases = [(w, phases.after(w.id, w.phase, m)) for w, m in self._moves(event, call)]
+            next_phases = [
+                (worker, phases.after(worker.id, worker.phase, move))
+                for worker, move in moves.made_by(self, event, call)
+            ]
             self._account(event)
         except KeyError as unknown:
             raise IllegalEvent(f"{event.type} names {unknown}, which the run lacks") from None
@@ -113,45 +116,6 @@ class RunState:
         if isinstance(event, events.WorkerEvent) and event.worker in self.workers:
             self.workers[event.worker].apply(event, call)
         self._take_note(event)
-
-    def _call_in(self, event: events.AnyEvent) -> events.ModelCalled | None:
-        if isinstance(event, events.ModelReplied):
-            call = self.calls_in_flight.get(event.hold)
-            if not call or call.worker != event.worker:
-                raise IllegalEvent(f"{event.worker} has no hold {event.hold}")
-            return call
-        return event if isinstance(event, events.ModelCalled) else None
-
-    def _moves(
-        self, event: events.AnyEvent, call: events.ModelCalled | None
-    ) -> list[tuple[WorkerState, Move]]:
-        """Also checks that all that the event names is there."""
-        match event:
-            case events.WorkerEvent() if call and event.worker not in self.workers:
-                return []  # The account is not a worker's.
-            case events.ApprovalDecided() if self.approvals[event.approval].worker != event.worker:
-                raise IllegalEvent(f"{event.approval} is not {event.worker}'s")
-            case events.WorkerEvent():
-                worker = self.workers[event.worker]
-                return [(worker, moves.move_of(worker, event, call))]
-            case events.Steered():
-                return [(worker, Move.TELL) for worker in self._addressed(event)]
-            case events.Reopened(workers=names) | events.RunResumed(reopened=names):
-                return [(w, moves.on_reopening(w)) for w in (self.workers[n] for n in names)]
-            case events.Planned():
-                self._check_new(event.subtasks)
-            case events.Hired():
-                self._check_new([event.job])
-            case events.RunStarted():
-                raise IllegalEvent("the run has started already")
-        return []
-
-    def _check_new(self, jobs: list[events.Job]) -> None:
-        names = {job.id for job in jobs}
-        if len(names) < len(jobs) or names & self.ledger.accounts.keys():
-            raise IllegalEvent("a worker's name is taken")
-        if any(job.parent and job.parent not in self.workers for job in jobs):
-            raise IllegalEvent("a worker's parent is unknown")
 
     def _take_note(self, event: events.AnyEvent) -> None:
         match event:
@@ -213,10 +177,8 @@ class RunState:
 
     def _hire(self, job: events.Job) -> None:
         self.ledger.open(job.id, job.parent or RUN)
-        told = list(self.instructions), list(self.instructions)
-        self.workers[job.id] = WorkerState(
-            job, self.agents[job.role], Repeats(self._changes), *told
-        )
+        agent, told = self.agents[job.role], self.instructions
+        self.workers[job.id] = WorkerState(job, agent, Repeats(self._changes), [*told], [*told])
 
     def _agents(self) -> dict[Role, Agent]:
         instructions = WORKER_INSTRUCTIONS if self.started.limits else format_1.WORKER_INSTRUCTIONS
@@ -231,7 +193,7 @@ class RunState:
             if self.unheard[text] or not self.workers[event.worker].agent.ends_by:
                 del self.unheard[text]
 
-    def _addressed(self, event: events.Steered) -> list[WorkerState]:
+    def addressed(self, event: events.Steered) -> list[WorkerState]:
         return [worker for worker in self.workers.values() if event.worker in (None, worker.id)]
 
     def _steer(self, event: events.Steered) -> None:
@@ -239,7 +201,7 @@ class RunState:
         self.unheard[instruction] = event.worker
         if event.worker is None:
             self.instructions.append(instruction)
-        for worker in self._addressed(event):
+        for worker in self.addressed(event):
             worker.tell(instruction)
 
     def _decide(self, event: events.ApprovalDecided) -> None:

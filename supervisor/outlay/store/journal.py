@@ -122,7 +122,10 @@ class Journal:
 
     async def page(self, run_id: str, after: int, most: int = _PAGE) -> list[AnyEvent]:
         def select(connection: sqlite3.Connection) -> list[AnyEvent]:
-            query = "SELECT seq, body FROM events WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
+            query = (
+                "SELECT seq, CAST(body AS BLOB) FROM events WHERE run = ? AND seq > ?"
+                " ORDER BY seq LIMIT ?"
+            )
             page = []
             for due, (seq, body) in enumerate(
                 connection.execute(query, (run_id, after, most)), after + 1

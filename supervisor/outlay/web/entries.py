@@ -13,7 +13,6 @@ import msgspec
 from outlay import events
 from outlay.engine.books.stops import EXPLANATIONS
 from outlay.model.request import text_of
-from outlay.spec.agents import Role
 from outlay.state.worker import substance
 from outlay.telemetry.providers import trace_link
 from outlay_protocol.budget import Amount, Limits
@@ -70,7 +69,8 @@ class WorkerEntry(Entry):
 
 
 class Joined(WorkerEntry):
-    role: Role
+    own: bool
+    """One of Outlay's own, such as a planner: neither a subtask nor a delegated child."""
     goal: str
     parent: str | None
     after: list[str]
@@ -173,7 +173,7 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
         case events.Reopened():
             yield Reopened(time, event.workers)
         case events.Hired():
-            yield _joined(time, event.job)
+            yield _joined(time, event.job, own=not event.job.call_id)
         case events.Allocated():
             yield Moved(time, event.worker, "allocated", event.amount)
         case events.Borrowed():
@@ -240,8 +240,8 @@ def _budgeted(time: float, limits: Limits, reopened: list[str]) -> Budgeted:
     return Budgeted(time, limits.amount, limits.seconds, reopened)
 
 
-def _joined(time: float, job: events.Job) -> Joined:
-    return Joined(time, job.id, job.role, _excerpt(job.goal), job.parent, job.after)
+def _joined(time: float, job: events.Job, *, own: bool = False) -> Joined:
+    return Joined(time, job.id, own, _excerpt(job.goal), job.parent, job.after)
 
 
 def _replied(event: events.ModelReplied) -> Replied:

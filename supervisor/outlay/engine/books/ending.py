@@ -24,6 +24,13 @@ def end_worker(recorder: Recorder, worker: WorkerState, stop: Stop | None) -> No
     reclaim(recorder, worker)
 
 
+def dismiss(recorder: Recorder, name: str) -> None:
+    """End a worker that was at work when the run last stopped, and whose job is now moot."""
+    worker = recorder.state.workers.get(name)
+    if worker and not worker.outcome:
+        end_worker(recorder, worker, Stop("cancelled"))
+
+
 def outcome_of(state: RunState, worker: WorkerState, stop: Stop | None) -> events.WorkerEnded:
     if stop is None:
         assert worker.claim

@@ -57,7 +57,7 @@ def conductor_for(recorder: Recorder, services: Services, code: Code) -> Conduct
     return Conductor(
         Planning(crew, toolkit, services.plan_reviewer, tariffs, recorder),
         Subtasks(crew, toolkit, verification, tariffs, treasury, recorder),
-        Closing(crew, toolkit, verification, tariffs, treasury, state),
+        Closing(crew, toolkit, verification, tariffs, treasury, recorder),
         controls,
         recorder,
     )

@@ -3,6 +3,8 @@
 import itertools
 
 from outlay import events
+from outlay.engine.books.ending import dismiss
+from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop, why_it_stopped
 from outlay.engine.books.treasury import Treasury
 from outlay.engine.run.outcome import Ending
@@ -12,7 +14,6 @@ from outlay.engine.worker import prompts
 from outlay.engine.worker.crew import Crew
 from outlay.engine.worker.toolkit import Toolkit
 from outlay.money.prices import Tariffs
-from outlay.state.run import RunState
 from outlay_protocol.result import LIMITS
 
 MOST_REPAIRS = 2
@@ -27,10 +28,11 @@ class Closing:
         verification: Verification,
         tariffs: Tariffs,
         treasury: Treasury,
-        state: RunState,
+        recorder: Recorder,
     ) -> None:
         self._crew, self._toolkit, self._verification = crew, toolkit, verification
-        self._tariffs, self._treasury, self._state = tariffs, treasury, state
+        self._tariffs, self._treasury = tariffs, treasury
+        self._recorder, self._state = recorder, recorder.state
 
     async def write_answer(self, ending: Ending) -> None:
         """Have one answer written from the subtasks'. If that fails, code assembles one."""
@@ -58,15 +60,16 @@ class Closing:
         answer = ending.answer = ending.answer or prompts.results(state.plan)
         for attempt in itertools.count(1):
             job = events.Job(id=self._name("repair", attempt), role="repair", goal=state.task)
-            fault = None
+            verifier, fault = self._name("verifier", attempt), None
             if job.id not in state.workers and not state.has_unheard_instruction:
-                name = self._name("verifier", attempt)
-                verdict = await self._verification.verify_answer(answer, name)
+                verdict = await self._verification.verify_answer(answer, verifier)
                 ending.verified = verdict.passed
                 if verdict.passed is False:
                     fault = verdict.reason
                 elif not state.has_unheard_instruction:
                     return
+            dismiss(self._recorder, verifier)
+            # Each instruction may have taken a repair of its own.
             if fault is not None and attempt > MOST_REPAIRS + len(state.instructions):
                 ending.stop = _unverified(fault)
                 return

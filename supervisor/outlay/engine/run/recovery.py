@@ -5,12 +5,14 @@ import time
 import msgspec
 
 from outlay import events
-from outlay.engine.books.ending import close_books, end_worker, withdraw_requests
+from outlay.engine.books.ending import close_books, dismiss, withdraw_requests
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
 from outlay.engine.run import reopening
 from outlay.engine.run.outcome import Ending, finish
 from outlay.engine.worker.approval import EXPIRED
+from outlay.engine.worker.own_tools import delegate
+from outlay.guards.permissions import Permissions
 from outlay.spec.settings import Settings
 from outlay.state.digest import digest
 from outlay.state.run import RunState
@@ -19,9 +21,6 @@ from outlay_protocol.budget import PARTS, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
 from outlay_protocol.result import Result
-
-# Each of these shapes the tool list or binds the thinking in a conversation.
-_CONVERSATION_SETTINGS = ("autonomy", "deny", "delegate", "model", "worker_model")
 
 
 def limits_on_resume(state: RunState, budget: Budget, limits: Limits) -> Limits:
@@ -56,12 +55,10 @@ def resume(
     new_round = bool(state.plans) and not cut_off and (fell_short or bool(reopened))
     if new_round:
         for worker in state.children(None):
-            if worker.id not in state.subtasks and not worker.outcome:
-                end_worker(recorder, worker, Stop("cancelled"))
+            if worker.id not in state.subtasks:
+                dismiss(recorder, worker.id)
     changed = _changed_tools(state.tools, tools)
-    afresh = changed or any(
-        getattr(settings, name) != getattr(state.settings, name) for name in _CONVERSATION_SETTINGS
-    )
+    afresh = changed or _preambles(settings, tools) != _preambles(state.settings, tools)
     names = [worker.id for worker in reopened]
     recorder.emit(events.RunResumed(budget, settings, tools, changed, names, new_round, limits))
     if afresh:
@@ -85,6 +82,12 @@ def _status(worker: WorkerState) -> str | None:
     return worker.outcome.status if worker.outcome else None
 
 
+def _preambles(settings: Settings, tools: list[ToolSpec]) -> object:
+    """What shapes the tool list, or binds the thinking, in a conversation."""
+    offered = Permissions(settings).offered([*tools, *[delegate.spec] * settings.delegate])
+    return settings.model, settings.worker_model, [tool.name for tool in offered]
+
+
 def _changed_tools(before: list[ToolSpec], after: list[ToolSpec]) -> list[str]:
     def faces(tools: list[ToolSpec]) -> dict[str, bytes]:
         return {
@@ -104,7 +107,7 @@ def _restart_conversations(recorder: Recorder) -> None:
             continue
         notes = digest(state, worker, 20_000)
         for child in state.children(worker.id):
-            if child.job.call_id and not child.outcome:
-                end_worker(recorder, child, Stop("cancelled"))
+            if child.job.call_id:
+                dismiss(recorder, child.id)
         withdraw_requests(recorder, worker, "The tools changed.")
         recorder.emit(events.Compacted(worker.id, notes, "tools_changed"))

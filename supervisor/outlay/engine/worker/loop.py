@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from outlay import events
-from outlay.engine.books.ending import end_worker, tie_up
+from outlay.engine.books.ending import dismiss, tie_up
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
 from outlay.engine.worker.assignment import Assignment
@@ -35,12 +35,13 @@ class WorkerLoop:
 
     async def run(self, review: Review | None) -> Stop | None:
         """Returns why it stopped, or None if its claim was accepted."""
-        async with self.renewal:
-            stop = await self._work_until_stopped(review)
-        if stop:
-            await self._wrap_up(stop)
-        # An instruction may have come while it was packing up.
-        return stop if stop or self._worker.phase is Phase.CLAIMING else await self.run(review)
+        while True:
+            async with self.renewal:
+                stop = await self._work_until_stopped(review)
+            if stop:
+                await self._wrap_up(stop)
+            if stop or self._worker.phase is Phase.CLAIMING:  # If not, it has just been steered.
+                return stop
 
     async def _work(self, review: Review | None) -> None:
         while True:
@@ -57,7 +58,7 @@ class WorkerLoop:
                     if self._worker.phase is Phase.CLAIMING:
                         return
                 case _:
-                    self._dismiss_verifier()
+                    dismiss(self.recorder, self._worker.verifier_name)
                     await self.model_turn.take()
 
     async def _work_until_stopped(self, review: Review | None) -> Stop | None:
@@ -79,12 +80,6 @@ class WorkerLoop:
         if worker.agent.last_words and has_more_to_say and worth_asking:
             with self.recorder.clock.move_on_at(self.assignment.wrap_up_by):
                 await self.summaries.wrap_up(stop)
-
-    def _dismiss_verifier(self) -> None:
-        """One that was left at work when the run last stopped is judging a claim that is moot."""
-        verifier = self.recorder.state.workers.get(self._worker.verifier_name)
-        if verifier and not verifier.outcome:
-            end_worker(self.recorder, verifier, Stop("cancelled"))
 
     @property
     def _worker(self) -> WorkerState:

@@ -58,7 +58,7 @@ export class Run {
   }
 
   get subtasks() {
-    return this.top.filter((worker) => worker.role === "worker");
+    return this.top.filter((worker) => !worker.own);
   }
 
   /** Why the model can't be called, while that holds any worker up. */
@@ -98,19 +98,18 @@ export class Run {
     for (const id of workers) this.workers.get(id).replaced = true;
   }
 
-  on_joined({ worker: id, role, goal, after, parent: parentId }) {
+  on_joined({ worker: id, own, goal, after, parent: parentId }) {
     const parent = this.workers.get(parentId);
-    const own =
-      role === "worker" ? `var(--series-${this.subtasks.length % COLOURS})` : "var(--own)";
+    const colour = own ? "var(--own)" : `var(--series-${this.subtasks.length % COLOURS})`;
     const worker = {
       id,
-      role,
+      own,
       goal,
       after,
       parent,
       children: [],
       depth: lineage(parent).length,
-      colour: parent?.colour ?? own,
+      colour: parent?.colour ?? colour,
       allocated: nothing(),
       borrowed: nothing(),
       reclaimed: nothing(),

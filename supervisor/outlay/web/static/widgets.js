@@ -41,7 +41,7 @@ export function nameOf(worker) {
 }
 
 export function workerName(worker) {
-  const properties = { "--colour": worker.colour, "data-role": worker.role };
+  const properties = { "--colour": worker.colour, "data-own": String(worker.own) };
   return h("span.worker-name", properties, nameOf(worker));
 }
 

@@ -134,9 +134,10 @@ async def test_the_deadline_leaves_time_to_wrap_up(slow):
     assert "fact about first" in result.answer
 
 
-async def test_parallel_runaways_each_get_their_share():
+@pytest.mark.parametrize("size", [6_000, 6_300, 6_600])
+async def test_parallel_runaways_each_get_their_share(size):
     names = [f"s{n}" for n in range(8)]
-    scripts = by_part(**{name: runaway(name, size=6_000, thinking=600) for name in names})
+    scripts = by_part(**{name: runaway(name, size=size, thinking=600) for name in names})
     model = ScriptedModel(scripts, plan=[part(name) for name in names], latency=1)
     result = await run(model, Budget(usd=2, steps=2_000), plan=True, workers=8)
     assert ended(result) == ("partial", "usd")

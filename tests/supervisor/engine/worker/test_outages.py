@@ -102,6 +102,14 @@ async def test_an_outage_does_not_cost_the_run_its_plan(seconds, how):
     assert (*ended(result), len(result.subtasks)) == ("completed", "done", 4)
 
 
+async def test_the_planners_time_does_not_run_out_under_a_probe():
+    """Its calls take so long that one is in flight whenever its share of the time would end."""
+    model = down(0, 2_000, status=503)
+    model.latency = 200
+    result = await run(model, Budget(usd=1, deadline=5_000), plan=True, plan_only=True)
+    assert (result.warnings, result.spent.unconfirmed_usd) == ([], 0)
+
+
 @pytest.mark.parametrize("plan_only", [True, False])
 async def test_a_run_that_never_got_to_plan_does_so_when_it_is_resumed(plan_only):
     model = down(0, 5, status=429, retry_after=5_000)

@@ -1,0 +1,114 @@
+"""The direct route says to the server what the SDK would, and hears what it would."""
+
+import os
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from outlay.model.clients import default_client
+from outlay.model.gateway import Gateway
+from outlay.model.redaction import Redactor
+from outlay.model.reply import Reply
+from outlay.model.routes import AsBytes, Direct, route_for
+
+MESSAGE = {
+    "type": "message",
+    "content": [{"type": "text", "text": "Hi."}],
+    "stop_reason": "end_turn",
+    "usage": {"input_tokens": 3, "output_tokens": 2},
+}
+ABOUT_THE_SDKS_RETRIES = {
+    "x-stainless-timeout",
+    "x-stainless-read-timeout",
+    "x-stainless-retry-count",
+}
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    """Sends one request by the direct route, and one through the SDK."""
+
+    async def send(answer):
+        async def handle(request):
+            headers = {name.lower(): value for name, value in request.headers.items()}
+            heard.append((request.path, headers, await request.read()))
+            return answer(request)
+
+        app, heard, replies = web.Application(), [], [Reply(), Reply()]
+        app.router.add_post("/{path:.*}", handle)
+        async with Server(app) as server:
+            monkeypatch.setenv("ANTHROPIC_BASE_URL", str(server.make_url("/base")))
+            async with default_client(on_asyncio=True) as given:
+                for client, reply in zip((None, given), replies, strict=True):
+                    gateway = Gateway(client, Redactor(), on_asyncio=True)
+                    await gateway.send(b"{}", reply, 60)
+                    await gateway.aclose()
+        return heard, replies
+
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    return send
+
+
+@pytest.mark.parametrize("variable", ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"])
+async def test_the_requests_are_the_same(both_ways, monkeypatch, variable):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    monkeypatch.setenv(variable, "secret")
+    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Team: blue")
+    (direct, sdk), _ = await both_ways(lambda request: web.json_response(MESSAGE))
+    assert sdk[1].keys() - direct[1].keys() <= {*ABOUT_THE_SDKS_RETRIES, "connection"}
+    assert {name: sdk[1][name] for name in direct[1]} == direct[1]
+    assert (direct[0], direct[1]["x-team"], direct[2]) == ("/base/v1/messages", "blue", b"{}")
+
+
+def compressed(request):
+    (response := web.json_response(MESSAGE)).enable_compression()
+    return response
+
+
+def moved(request):
+    there = request.path == "/new"
+    return (
+        web.json_response(MESSAGE)
+        if there
+        else web.Response(status=307, headers={"Location": "/new"})
+    )
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        compressed,
+        moved,
+        lambda _: web.Response(status=429, headers={"Retry-After": "7", "Request-Id": "r"}),
+        lambda _: web.json_response({"error": {"message": "No."}}, status=400),
+        lambda _: web.Response(status=504, body=b"<h1>\xff</h1>", content_type="text/html"),
+        lambda _: web.Response(status=300),
+    ],
+)
+async def test_the_replies_are_the_same(both_ways, answer):
+    _, replies = await both_ways(answer)
+    direct, sdk = ((r.content, r.failure, r.billable, r.request_id) for r in replies)
+    assert direct == sdk
+    assert direct[0] or direct[1]
+
+
+@pytest.mark.parametrize(
+    ("variables", "route"),
+    [
+        ({}, Direct),
+        ({"https_proxy": "http://127.0.0.1:9"}, AsBytes),
+        ({"all_proxy": "http://127.0.0.1:9", "no_proxy": "model.invalid"}, Direct),
+        ({"ANTHROPIC_BASE_URL": "https://me:secret@model.invalid"}, AsBytes),
+    ],
+)
+async def test_what_it_cannot_do_is_left_to_the_sdk(monkeypatch, variables, route):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    usual = {"ANTHROPIC_API_KEY": "a-key", "ANTHROPIC_BASE_URL": "https://model.invalid"}
+    for name, value in (usual | variables).items():
+        monkeypatch.setenv(name, value)
+    async with default_client(on_asyncio=True) as client:
+        assert type(route_for(client, own=True, on_asyncio=True)) is route
+        assert type(route_for(client, own=False, on_asyncio=True)) is AsBytes
