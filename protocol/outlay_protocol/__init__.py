@@ -1,1 +1,1 @@
-"""What a supervisor and its workers say to each other, and how it travels."""
+"""What a supervisor and the processes that run its tools say to each other, and how it travels."""

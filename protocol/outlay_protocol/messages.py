@@ -1,6 +1,6 @@
-"""The messages between a supervisor and a worker.
+"""The messages between a supervisor and a process that runs tools for its workers.
 
-    worker                      supervisor
+    process                     supervisor
     Ready          ->                          once, when its tools are loaded
                    <-   Assign
     Think          ->                          the supervisor calls the model
@@ -11,7 +11,7 @@
     Think          ->                          and so on
                    <-   Dismiss                in place of Act or Proceed: await the next Assign
 
-`Halt` may come at any moment, and asks the worker to drop what it is doing and exit.
+`Halt` may come at any moment, and asks the process to drop what it is doing and exit.
 Arguments and results travel as JSON text, because msgpack can't carry every JSON number.
 """
 

@@ -1,1 +1,1 @@
-"""The worker loop, the tool contract, and the built-in tools."""
+"""What runs in a worker process: its loop, the tool contract, and the built-in tools."""

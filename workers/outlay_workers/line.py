@@ -1,4 +1,4 @@
-"""A worker's line to its supervisor."""
+"""A worker process's line to its supervisor."""
 
 import contextlib
 from collections.abc import AsyncIterator

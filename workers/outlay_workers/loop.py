@@ -1,7 +1,7 @@
-"""The worker loop: ask the supervisor to think, act on the reply, report, and go round again.
+"""A worker process's loop: take a reply's calls, describe them, run those that are cleared.
 
-A worker holds no key, no budget and no conversation. So it can spend nothing by itself, and a
-fresh one can take its place at any point.
+It holds no key, no budget and no conversation. So it can spend nothing by itself, and a fresh one
+can take its place at any point.
 """
 
 import itertools

@@ -32,6 +32,11 @@ def with_defaults(flags: dict[str, Any], known: click.Command) -> dict[str, Any]
     return flags | merged
 
 
+def with_standing_rules(flags: dict[str, Any], known: click.Command) -> dict[str, Any]:
+    """For a resume, which has its other settings saved. The file's deny rules hold for it too."""
+    return flags | {"deny": with_defaults(flags, known)["deny"]}
+
+
 def _read(path: Path, known: click.Command) -> dict[str, Any]:
     params = {p.name: p for p in known.params if p.name and p.name not in _NOT_DEFAULTS}
     try:

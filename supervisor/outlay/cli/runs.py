@@ -40,8 +40,9 @@ def run(**flags: Any) -> int:
 def resume(**flags: Any) -> int:
     """Carry on with RUN, with its saved settings. Limits that you give are new totals."""
     from outlay.cli import driver
+    from outlay.cli.config import with_standing_rules
 
-    return driver.resume(flags)
+    return driver.resume(with_standing_rules(flags, run))
 
 
 @click.command()

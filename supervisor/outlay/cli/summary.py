@@ -17,7 +17,8 @@ def opening(out: Console, state: RunState, *, attended: bool) -> None:
     # The counts that nobody stated last longer than the money.
     counts = {"token": budget.tokens, "step": budget.steps, "tool call": budget.tool_calls}
     stated = [counted(count, noun) for noun, count in counts.items() if count]
-    limits = ", ".join([f"${budget.usd:g}", *stated, duration(state.limits.seconds)])
+    seconds = budget.deadline or state.limits.seconds - state.elapsed  # Unstated, it starts anew.
+    limits = ", ".join([f"${budget.usd:g}", *stated, duration(seconds)])
     out.print(plain(f"Run {state.id}, on {state.settings.model}. Budget: {limits}."))
     if not attended and (asked := Permissions(state.settings).would_ask(state.tools)):
         out.print(

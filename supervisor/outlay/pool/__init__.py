@@ -1,1 +1,1 @@
-"""Where workers run, and the pool that shares them out."""
+"""The processes, or tasks, in which workers' tools run, and the sharing of them."""

@@ -10,16 +10,16 @@ from outlay_protocol.mailbox import SupervisorEnd
 from outlay_protocol.messages import Halt, Ready
 
 GRACE_SECONDS = 0.1
-"""How long a worker that was asked to stop has before it is killed."""
+"""How long a process that was asked to stop has before it is killed."""
 _START_SECONDS = 120.0
 
 
 class WorkerUnavailable(OutlayError):
-    """No worker could be started."""
+    """No process could be started."""
 
 
 class Link(Protocol):
-    """One live worker."""
+    """One live process."""
 
     @property
     def mailbox(self) -> SupervisorEnd: ...
@@ -31,17 +31,17 @@ class Link(Protocol):
     async def kill(self) -> str:
         """Ask, wait briefly, then end it and all that it started. It can't be cancelled.
 
-        Returns how the worker ended, if that is known.
+        Returns how the process ended, if that is known.
         """
 
 
 class Transport(Protocol):
     async def start(self) -> Link:
-        """A worker that is ready for `Assign`. Raises `WorkerUnavailable`."""
+        """A process that is ready for `Assign`. Raises `WorkerUnavailable`."""
 
 
 async def until_ready(link: Link) -> Link:
-    """Wait for a new worker's first message, and kill the worker unless that says all is well."""
+    """Wait for a new process's first message, and kill the process unless that says all is well."""
     problem = f"it did not start within {_START_SECONDS:g} s"
     try:
         with anyio.move_on_after(_START_SECONDS):

@@ -1,4 +1,4 @@
-"""Starts workers as they are needed, keeps them for reuse, and shares them between runs."""
+"""Starts processes as they are needed, keeps them for reuse, and shares them between runs."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -16,8 +16,8 @@ _SPARE_DELAY = 0.5
 """Work that is over sooner has no use for a spare, which would only compete with it."""
 
 
-class Workers(Protocol):
-    """Where a run gets its workers: a `Pool` on this machine, or hosts on others."""
+class ProcessSource(Protocol):
+    """Where a run gets its processes: a `Pool` on this machine, or hosts on others."""
 
     places: FairShare
 
@@ -42,7 +42,7 @@ class Pool:
         self._start_until(self._wanted + _SPARES)
 
     async def until_warm(self) -> None:
-        """Raises `WorkerUnavailable` if the workers that `warm_up` began couldn't start."""
+        """Raises `WorkerUnavailable` if the processes that `warm_up` began couldn't start."""
         await self._changed.until(lambda: not self._starting)
         if self._failure:
             raise self._failure
@@ -68,7 +68,7 @@ class Pool:
             self._wanted -= 1
 
     def release(self, holder: Holder, link: Link | None) -> None:
-        """Give a place back, with its worker if that is fit for another assignment."""
+        """Give a place back, with its process if that is fit for another assignment."""
         if link:
             self._idle.append(link)
             self._changed.send()
@@ -102,7 +102,7 @@ class Pool:
     async def _start(self, scope: anyio.CancelScope) -> None:
         try:
             with scope:
-                # At the far end, so that workers whose tools are already warm go first.
+                # At the far end, so that processes whose tools are already warm go first.
                 self._idle.insert(0, await self._transport.start())
         except WorkerUnavailable as failure:
             self._failure = failure

@@ -1,4 +1,4 @@
-"""Workers as processes on this machine, each under a keeper that kills whatever it starts."""
+"""Processes on this machine, each under a keeper that kills whatever it starts."""
 
 import contextlib
 import logging

@@ -25,7 +25,7 @@ class TaskLink:
         try:
             with self.scope:
                 await serve(self._far_end, tools)
-        except Exception as error:  # It ends this worker, as a crash ends a process.
+        except Exception as error:  # It ends this task, as a crash ends a process.
             self._ending = repr(error)
         finally:
             self._ended.set()

@@ -10,7 +10,7 @@ import anyio.to_thread
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from outlay.pool.pool import Workers
+from outlay.pool.pool import ProcessSource
 from outlay.runtime.workforce import Workforce, until_ready
 from outlay.spec.settings import Settings
 from outlay.store.journal import Journal
@@ -48,7 +48,7 @@ async def mcp_tools(
 
 async def model_and_processes(
     stack: AsyncExitStack, client: Any, workforce: Workforce, journal: Journal, settings: Settings
-) -> tuple["Gateway", Workers, "SharedTenants | None"]:
+) -> tuple["Gateway", ProcessSource, "SharedTenants | None"]:
     """Together, since importing the SDK takes seconds that the first process spends on starting."""
     is_asyncio = on_asyncio()
 

@@ -9,7 +9,7 @@ from outlay.cluster.address import Nats
 from outlay.concurrency import task_group
 from outlay.pool import toolset
 from outlay.pool.link import WorkerUnavailable
-from outlay.pool.pool import Pool, Workers
+from outlay.pool.pool import Pool, ProcessSource
 from outlay.pool.processes import Processes
 from outlay.pool.tasks import Tasks
 from outlay.store.journal import Journal
@@ -49,7 +49,7 @@ class Workforce:
 
     async def open(
         self, stack: AsyncExitStack, journal: Journal, provider: str
-    ) -> tuple[Workers, "SharedTenants | None"]:
+    ) -> tuple[ProcessSource, "SharedTenants | None"]:
         """Returns while the first process is still starting. `stack` closes it all."""
         if self.nats:
             from outlay.cluster.joining import join
@@ -68,7 +68,7 @@ class Workforce:
         return pool, None
 
 
-async def until_ready(processes: Workers) -> None:
+async def until_ready(processes: ProcessSource) -> None:
     """So that a tool that can't be loaded is found out before any run starts."""
     try:
         if isinstance(processes, Pool):

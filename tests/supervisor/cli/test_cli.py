@@ -1,10 +1,12 @@
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -164,6 +166,15 @@ def test_a_resume_whose_tools_are_gone_says_what_to_do(outlay):
     assert (ran.code, "`mine` can't be loaded" in ran.err, "--tools" in ran.err) == (2, True, True)
     ran = outlay("resume", run_id, "--steps", "9", "--tools", UNRULY)
     assert (ran.code, "These tools have changed" in ran.err) == (0, True)
+
+
+def test_a_deny_rule_added_to_the_defaults_holds_for_a_resume(outlay):
+    outlay.serve(ScriptedModel(appending(3)))
+    first = outlay("run", "Do it.", *ALONE, "--tools", UNRULY, "--tool-calls", "1", "--json").json
+    (folder := Path(os.environ["XDG_CONFIG_HOME"], "outlay")).mkdir(parents=True)
+    (folder / "outlay.toml").write_text('deny = ["append:*"]\nusd = 0.001')
+    assert outlay("resume", first["run_id"], "--tool-calls", "9").code == 0
+    assert len(outlay.lines("log")) == 1
 
 
 def test_another_terminal_can_steer_and_cancel_but_not_take_over(outlay):

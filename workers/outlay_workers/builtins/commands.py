@@ -26,7 +26,7 @@ def _check(call: Any) -> None:
         raise InvalidArguments(command=f"must be at most {_LONGEST_COMMAND:,} bytes")
 
 
-# The tool's own limit comes first, so that a slow command doesn't cost a worker.
+# The tool's own limit comes first, so that a slow command doesn't cost a process.
 @tool(effect="irreversible", timeout=MOST_SECONDS + 60, validate=_check)
 async def shell(
     context: ToolContext,

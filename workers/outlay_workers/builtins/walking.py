@@ -120,7 +120,7 @@ def _ignores(rules: Rules, place: Path, is_folder: bool) -> bool:
 
 
 def _compile(patterns: Iterable[str]) -> "GitIgnoreSpec":
-    # Only now, so that a worker that never lists a folder stays small.
+    # Only now, so that a process that never lists a folder stays small.
     from pathspec import GitIgnoreSpec
 
     valid: list[Any] = []

@@ -16,7 +16,7 @@ from outlay.engine.run.verification import Verification
 from outlay.engine.worker.approval import Approvals
 from outlay.engine.worker.crew import Crew
 from outlay.engine.worker.toolkit import Toolkit
-from outlay.pool.pool import Workers
+from outlay.pool.pool import ProcessSource
 from outlay.spec.approvals import Approver, PlanReviewer
 from outlay.spec.settings import Code
 from outlay.store.mail import Mail
@@ -31,7 +31,7 @@ class Services:
     """What a supervisor lends to each of its runs."""
 
     gateway: "Gateway"
-    processes: Workers
+    processes: ProcessSource
     host_tools: Mapping[str, AnyTool]
     mail: Mail
     approver: Approver | None

@@ -25,7 +25,7 @@ from outlay.engine.worker.tool_gate import ToolGate
 from outlay.engine.worker.tool_turn import ToolTurn
 from outlay.engine.worker.toolkit import Toolkit
 from outlay.money import policy
-from outlay.pool.pool import Workers
+from outlay.pool.pool import ProcessSource
 from outlay.state.worker import WorkerState
 from outlay_protocol.budget import Amount
 
@@ -37,7 +37,7 @@ class Crew:
     def __init__(
         self,
         gateway: "Gateway",
-        processes: Workers,
+        processes: ProcessSource,
         toolkit: Toolkit,
         approvals: Approvals,
         meter: Meter,

@@ -8,7 +8,7 @@ from outlay.engine.books.stops import Fatal
 from outlay.engine.worker.assignment import Assignment
 from outlay.pool.fair_share import Holder
 from outlay.pool.link import Link, WorkerUnavailable
-from outlay.pool.pool import Workers
+from outlay.pool.pool import ProcessSource
 from outlay_protocol.errors import Disconnected, ProtocolError
 from outlay_protocol.messages import Assign, Begin, Dismiss, FromWorker, Think, ToWorker
 
@@ -27,7 +27,7 @@ class ProcessSlot:
         self,
         assignment: Assignment,
         recorder: Recorder,
-        processes: Workers,
+        processes: ProcessSource,
         slots: anyio.Semaphore,
     ) -> None:
         self._assignment, self._worker = assignment, assignment.worker
@@ -69,7 +69,7 @@ class ProcessSlot:
                 return await self._assign()
             except WorkerLost:  # It died while idle, through no fault of this work.
                 await self.kill()
-        raise Fatal("Each new worker dies before it can start work.")
+        raise Fatal("Each new worker process dies before it can start work.")
 
     async def leave(self) -> None:
         """Free the slot, and the process for other work unless it is in the middle of something."""

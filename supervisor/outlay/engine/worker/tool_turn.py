@@ -118,7 +118,7 @@ class ToolTurn:
         call = next(iter(self._worker.unanswered), None)
         reason = await self._watchdog.kill(reason, call.id if call else None)
         if call and call.processes_lost > 1:
-            self.answer(call, cut_short(call, "crash", f"The worker was lost: {reason}."))
+            self.answer(call, cut_short(call, "crash", f"The process was lost: {reason}."))
 
     def _order_for(self, call: OpenCall) -> Call:
         tool = self._assignment.tools.get(call.tool)

@@ -75,7 +75,7 @@ class Watchdog:
                     self._report(first, _timed_out(first), {})
                     return False
         except WorkerLost as lost:
-            message = f"The worker running this call was lost: {await self.kill(str(lost))}."
+            message = f"The process running this call was lost: {await self.kill(str(lost))}."
             for each in running.values():
                 self._report(each, cut_short(each.call, "crash", message, retryable=True), {})
             return False
