@@ -9,6 +9,7 @@ import trio.testing
 
 from support.cluster_rig import Server
 from support.command import Command
+from support.forking import nursery
 
 gc.set_threshold(20_000)
 _SLOW_FIXTURES = {"outlay", "server", "browser"}
@@ -22,6 +23,11 @@ def pytest_collection_modifyitems(items):
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow_files)  # So that all workers end together.
     gc.freeze()  # What has been imported stays, so the collector needn't scan it again.
+
+
+def pytest_collection_finish(session):
+    if any(item.get_closest_marker("slow") for item in session.items):
+        nursery()
 
 
 @pytest.fixture
@@ -38,6 +44,9 @@ def private_environment(monkeypatch, tmp_path_factory):
         if name.startswith(("ANTHROPIC_", "OTEL_", "OUTLAY_")):
             monkeypatch.delenv(name)
     home = tmp_path_factory.getbasetemp() / "homes" / uuid.uuid4().hex
+    # Trusting no authority also saves loading them all for each client.
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path_factory.getbasetemp()))
     monkeypatch.setenv("OUTLAY_HOME", str(home / "outlay"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(home / "anthropic"))

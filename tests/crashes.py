@@ -13,7 +13,7 @@ from pathlib import Path
 
 from outlay.testing import ScriptedModel, call
 from support.command import KEY, UNRULY, wait_until
-from support.forking import Forked
+from support.forking import Forked, nursery
 from support.rig import by_part, part
 
 CAP, STEPS = 1.0, 6
@@ -61,6 +61,7 @@ def crash_and_resume(seed, folder):
 
 
 if __name__ == "__main__":
+    nursery()
     for seed in range(int(sys.argv[1])):
         with tempfile.TemporaryDirectory() as folder:
             print(

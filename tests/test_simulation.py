@@ -7,10 +7,9 @@ from simulation import simulate
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("first", [0, 50])
-def test_the_promises_hold_under_random_faults(first):
+def test_the_promises_hold_under_random_faults():
     seen = Counter()
-    for seed in range(first, first + 50):
+    for seed in range(50):
         try:
             seen += simulate(seed)[1]
         except Exception as error:

@@ -3,6 +3,8 @@
 That import takes two seconds. Use `subprocess` to test what a process loads, or how it exits.
 """
 
+import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -10,20 +12,32 @@ import runpy
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "anthropic",
-        "genai_prices.data",
-        "outlay.cli.driver",
-        "outlay.cli.serving",
-        "outlay.model.gateway",
-        "outlay.testing",
-        "pytest",
-    ]
-)
+_FORKING = multiprocessing.get_context("fork")
+
+
+@functools.cache
+def nursery():
+    """A line to the process that forks the others. Call this before any thread or event loop."""
+    import genai_prices.data  # noqa: F401
+
+    import outlay.cli.driver
+    import outlay.model.gateway  # noqa: F401
+
+    near, far = _FORKING.Pipe()
+    if not os.fork():
+        try:
+            near.close()
+            # Or whoever reads this process's output would wait for the nursery to end too.
+            os.closerange(3, far.fileno())
+            os.closerange(far.fileno() + 1, 1_024)
+            _serve(far)
+        finally:
+            os._exit(0)
+    far.close()
+    return near
 
 
 class Forked:
@@ -37,9 +51,9 @@ class Forked:
             path.touch()
         streams = [terminal] * 3 if terminal else [os.devnull, *self._output]
         setting = Path(cwd or Path.cwd()), dict(os.environ if env is None else env), streams
-        self._process = _CONTEXT.Process(target=_become, args=([*map(str, arguments)], *setting))
-        self._process.start()
-        self.pid = self._process.pid
+        self._status, self._code = Path(self._folder.name, "status"), None
+        nursery().send((self._status, [*map(str, arguments)], *setting))
+        self.pid = nursery().recv()
 
     @classmethod
     def run(cls, *arguments, **options):
@@ -67,19 +81,24 @@ class Forked:
 
     @property
     def returncode(self):
-        return self._process.exitcode
+        if self._code is None and self._status.exists():
+            self._code = int(self._status.read_text())
+        return self._code
 
     def poll(self):
         return self.returncode
 
     def wait(self, seconds=120):
-        self._process.join(seconds)
-        assert self.returncode is not None, f"it is still running: {self.err}"
+        give_up = time.monotonic() + seconds
+        while self.returncode is None:
+            assert time.monotonic() < give_up, f"it is still running: {self.err}"
+            time.sleep(0.005)
         return self.returncode
 
     def send_signal(self, number):
         if self.returncode is None:
-            os.kill(self.pid, number)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def terminate(self):
         self.send_signal(signal.SIGTERM)
@@ -92,9 +111,24 @@ class Forked:
         return kept if isinstance(kept, str) else kept.read_text()
 
 
-def _become(arguments, folder, environment, streams):
+def _serve(line):
     gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        status, *order = line.recv()
+        if not os.fork():  # It waits for the process, and writes down how that ended.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            (process := _FORKING.Process(target=_become, args=order)).start()
+            line.send(process.pid)
+            process.join()
+            status.with_suffix(".new").write_text(str(process.exitcode))
+            status.with_suffix(".new").rename(status)
+            return
+
+
+def _become(arguments, folder, environment, streams):
     os.setsid()  # So that a terminal, once opened, is its own.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -36,8 +36,10 @@ async def serve(mailbox: WorkerEnd, tools: Mapping[str, AnyTool]) -> None:
         order = await line.ask(Ready())
         while isinstance(order, Assign):
             context = ToolContext(Path(order.workspace), order.deadline, dict(order.seen))
-            order = await work(line, Toolbox(tools, context))
-            if isinstance(order, Dismiss):
+            # In a task, so that no context variable that a tool sets reaches the next run.
+            async with anyio.create_task_group() as apart:
+                working = apart.start_soon(work, line, Toolbox(tools, context))
+            if isinstance(order := working.return_value, Dismiss):
                 order = await line.next_order()
         raise ProtocolError(f"{type(order).__name__} came out of turn")
 

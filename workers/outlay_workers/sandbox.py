@@ -21,6 +21,7 @@ HEAD_BYTES = 3_000
 TAIL_BYTES = 7_000
 
 _STOP_SECONDS = 5
+_SECOND_LOOK = 0.05
 _NOT_PERMITTED = re.compile(r"namespace|permi|uid map", re.IGNORECASE)
 _UNATTENDED = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
 # An exit status can't tell a command that failed from a sandbox that never started it.
@@ -54,11 +55,14 @@ async def run_command(command: str, workspace: Path, *, timeout: float) -> Comma
     output, exit_code = _Output(), None
     process = await _start([*prefix, *_ANNOUNCE, shell, "-c", command], workspace)
     try:
-        with anyio.move_on_after(timeout):
-            assert process.stdout
-            async for chunk in process.stdout:
-                output.add(chunk)
-            exit_code = await process.wait()
+        # The second look is for a command that ended while this process was stopped.
+        for seconds in (timeout, _SECOND_LOOK):
+            with anyio.move_on_after(seconds):
+                assert process.stdout
+                async for chunk in process.stdout:
+                    output.add(chunk)
+                exit_code = await process.wait()
+                break
     finally:
         await _stop(process)
     _, started, text = output.text().partition(_STARTED)

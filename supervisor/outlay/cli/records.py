@@ -53,6 +53,7 @@ async def show(journal: "Journal", run_id: str, full: bool, as_json: bool) -> No
     from outlay.cli import output, transcript
 
     record = await journal.record(run_id)
+    await journal.state(run_id)  # Which finds any damage.
     history = [event async for event in journal.events(run_id)]
     if as_json:
         result = await journal.result(run_id)

@@ -28,6 +28,7 @@ async def report(journal: "Journal", run_id: str, output: str) -> None:
     """Write RUN's plan, timeline, spend and turns as one HTML file."""
     from outlay.web.report import OPENING, report
 
+    await journal.state(run_id)  # Which finds any damage.
     html = (await report(journal, run_id)).encode()
     if output == "-":
         return click.echo(html, nl=False)

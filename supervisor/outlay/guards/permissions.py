@@ -1,11 +1,13 @@
 """Whether a call runs, is asked about, or is refused."""
 
+import glob
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from outlay.model.redaction import MASK
 from outlay.spec.settings import Settings
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import Effect, ToolSpec
@@ -37,7 +39,8 @@ class Rule:
         tool, colon, pattern = (part.strip() for part in text.partition(":"))
         if not tool or (colon and not pattern):
             raise UsageError(f"The rule {text!r} must look like TOOL or TOOL:PATTERN.")
-        return cls(tool, pattern if colon else None)
+        # In a call, as in a rule, a key has been masked. The mask is no set of characters.
+        return cls(tool, pattern.replace(MASK, glob.escape(MASK)) if colon else None)
 
     def covers(self, tool: str, subject: str) -> bool:
         if not fnmatchcase(tool, self.tool):

@@ -21,7 +21,7 @@ def default_client(*, on_asyncio: bool) -> anthropic.AsyncAnthropic:
         client = anthropic.AsyncAnthropic(http_client=http)
     except anthropic.CredentialsError as error:
         raise UsageError(f"No credentials were found: set ANTHROPIC_API_KEY. ({error})") from error
-    except (anthropic.AnthropicError, httpx2.InvalidURL) as error:
+    except (anthropic.AnthropicError, httpx2.InvalidURL, OSError) as error:
         raise UsageError(f"Can't set up the model's client: {error}") from error
     if not (client.api_key or client.auth_token or client.credentials):
         raise UsageError("There is no API key: set ANTHROPIC_API_KEY, or try `outlay demo`.")

@@ -1,5 +1,6 @@
 """Keeps the model's credentials out of all that is stored, shown or traced."""
 
+import copy
 import os
 import re
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ MASK = "[key]"
 _VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "AWS_BEARER_TOKEN_BEDROCK")
 _SHORTEST_KEY = 12
 """A shorter placeholder, as local servers take, is no secret and may be an ordinary word."""
+_SHORTEST_PIECE, _FEWEST_SYMBOLS = 20, 8
 _ANTHROPIC_KEY = re.compile(r"sk-ant-[\w-]{32,}", re.ASCII)
 
 
@@ -22,34 +24,41 @@ class Redactor:
     """It starts with the keys in the environment."""
 
     def __init__(self) -> None:
+        self._keys: set[str] = set()
         self._spellings: list[str] = []
+        self._signs: set[str] = set()
+        """Each spelling has one of these in it."""
         self.learn(os.environ.get(name, "").strip() for name in _VARIABLES)
 
     def learn(self, keys: Iterable[object]) -> None:
         for key in keys:
             if isinstance(key, str) and len(key) >= _SHORTEST_KEY and key.isprintable():
                 # A tool's result is JSON, and is stored inside more JSON.
-                spellings = {*self._spellings, key, _quoted(key), _quoted(_quoted(key))}
-                self._spellings = sorted(spellings, key=len, reverse=True)
+                whole = {key, _quoted(key), _quoted(_quoted(key))}
+                pieces = _pieces(key)
+                self._keys.add(key)
+                self._signs |= {*whole, *pieces[:2]}
+                self._spellings = sorted({*self._spellings, *whole, *pieces}, key=len, reverse=True)
 
     def aware_of(self, value: object) -> "Redactor":
         """One that also knows any keys in `value` by their shape, for a process that has none."""
-        aware = Redactor()
-        aware.learn([*self._spellings, *_ANTHROPIC_KEY.findall(_encode(value).decode())])
+        aware = copy.deepcopy(self)
+        aware.learn(_ANTHROPIC_KEY.findall(_encode(value).decode()))
         return aware
 
-    def finds(self, content: bytes) -> bool:
-        return any(spelling.encode() in content for spelling in self._spellings)
+    def finds_key_in(self, content: bytes) -> bool:
+        return any(key.encode() in content for key in self._keys)
 
     def text(self, text: str) -> str:
-        for spelling in self._spellings:
-            text = text.replace(spelling, MASK)
+        if any(sign in text for sign in self._signs):
+            for spelling in self._spellings:
+                text = text.replace(spelling, MASK)
         return text
 
     def scrubbed(self, value: T) -> tuple[T, bytes]:
         """`value` with every key masked, however deep it lies, and the same as JSON."""
         encoded = _encode(value)
-        if not self.finds(encoded):
+        if not any(sign.encode() in encoded for sign in self._signs):
             return value, encoded
         encoded = _encode(self._masked(msgspec.json.decode(encoded)))
         return msgspec.json.decode(encoded, type=type(value)), encoded
@@ -67,6 +76,14 @@ def _encode(value: object) -> bytes:
         return msgspec.json.encode(value)
     except UnicodeEncodeError as error:
         raise UsageError("That is not valid UTF-8.") from error
+
+
+def _pieces(key: str) -> list[str]:
+    """Its starts and ends, shortest first. A tool has no key to mask, and may cut one in two."""
+    shortest = max(_SHORTEST_PIECE, len(key) // 3)
+    if min(len(set(key[:shortest])), len(set(key[-shortest:]))) < _FEWEST_SYMBOLS:
+        return []  # A made-up key, whose run of zeros may be anywhere.
+    return [piece for size in range(shortest, len(key)) for piece in (key[:size], key[-size:])]
 
 
 def _quoted(text: str) -> str:

@@ -1,6 +1,5 @@
 """The ways that a request can take to the server. Each fills in a `Reply` as the answer streams."""
 
-import contextlib
 import json
 import math
 import urllib.request
@@ -16,8 +15,9 @@ import msgspec
 from outlay.model.clients import MOST_CONNECTIONS
 from outlay.model.failures import TIMEOUTS, Failure, refusal
 from outlay.model.reply import Reply
+from outlay.model.silence import Silence
 from outlay.model.sse import EventReader
-from outlay_protocol.text import one_line
+from outlay_protocol.text import one_line, well_formed
 
 _CONNECT_TIMEOUT = 10.0
 _IDLE_SECONDS = 5.0
@@ -96,7 +96,8 @@ class Direct:
 
     def __init__(self, client: anthropic.AsyncAnthropic) -> None:
         self._client, self._url = client, _messages_url(client)
-        self._headers = {k: v for k, v in client.default_headers.items() if isinstance(v, str)}
+        latest = {name.lower(): value for name, value in client.default_headers.items()}
+        self._headers = {name: value for name, value in latest.items() if isinstance(value, str)}
         self._trust = httpx2.create_ssl_context() if client.base_url.scheme == "https" else True
         self._session: aiohttp.ClientSession | None = None
         self._redirected: AsBytes | None = None
@@ -104,16 +105,22 @@ class Direct:
     async def send(self, body: bytes, reply: Reply, silence: float) -> None:
         if self._redirected:
             return await self._redirected.send(body, reply, silence)
-        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=silence)
+        # Connecting gives up first, which proves that nothing was sent.
+        timeout = aiohttp.ClientTimeout(connect=min(_CONNECT_TIMEOUT, silence))
         post = self._open().post(self._url, data=body, timeout=timeout, allow_redirects=False)
-        async with post as response:
-            if response.status < 300:
-                return await _read(response.headers, response.content.iter_any(), reply)
-            if response.status >= 400 or "location" not in response.headers:
-                said: Any = (await response.read()).decode(errors="replace").strip()
-                with contextlib.suppress(ValueError):
-                    said = json.loads(said)
-                return take_refusal(response.status, said, response.headers, reply)
+        status, said = 0, b""
+        try:
+            with Silence(silence) as quiet:
+                async with post as response:
+                    status, headers = response.status, response.headers
+                    if status < 300:
+                        return await _read(headers, quiet.during(response.content), reply)
+                    said = await response.read()
+        except (aiohttp.ClientError, TimeoutError):
+            if status < 300:  # If not, the status has said enough.
+                raise
+        if status >= 400 or "location" not in headers:
+            return take_refusal(status, _json_or_text(said), headers, reply)
         # The SDK knows what may follow a redirect.
         self._redirected = AsBytes(self._client)
         return await self._redirected.send(body, reply, silence)
@@ -127,7 +134,10 @@ class Direct:
             pool = aiohttp.TCPConnector(
                 ssl=self._trust, limit=MOST_CONNECTIONS, keepalive_timeout=_IDLE_SECONDS
             )
-            self._session = aiohttp.ClientSession(connector=pool, headers=self._headers)
+            cookies = aiohttp.CookieJar(unsafe=True)  # Which also keeps those of a bare IP address.
+            self._session = aiohttp.ClientSession(
+                connector=pool, headers=self._headers, cookie_jar=cookies
+            )
         return self._session
 
 
@@ -147,6 +157,14 @@ async def _read(headers: Mapping[str, str], chunks: AsyncIterator[bytes], reply:
             stream.feed(chunk)
             _hurry(reading, reply)
         stream.close()
+
+
+def _json_or_text(body: bytes) -> object:
+    text = body.decode(errors="replace").strip()
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _take_unstreamed(body: bytes, stream: EventReader, reply: Reply) -> None:
@@ -170,7 +188,7 @@ def _hurry(reading: anyio.CancelScope, reply: Reply) -> None:
 
 def _request_id(headers: Mapping[str, str]) -> str | None:
     names = ("request-id", "x-request-id", "x-amzn-requestid")
-    return next((one_line(headers[name], 200) for name in names if name in headers), None)
+    return next((well_formed(one_line(headers[n], 200)) for n in names if n in headers), None)
 
 
 def _messages_url(client: anthropic.AsyncAnthropic) -> str:

@@ -45,8 +45,8 @@ def share_of(room: int, held: int, least: int, most: int) -> Grant:
 
 
 def check_cap(name: str, usd: float | None, per: Period | None) -> None:
-    if not _NAME.fullmatch(name):
-        raise UsageError(f"A tenant's name is up to 64 of a-z, 0-9, _, . and -, not {name!r}.")
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise UsageError(f"A tenant's name is up to 64 of a-z, 0-9, _, . and -, not {name!r:.80}.")
     if per not in (None, "day", "month"):
         raise UsageError(f"per must be day or month, not {per!r}.")
     if usd is not None and usd != 0:

@@ -76,7 +76,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             try:
                 run = await self.intake.reopen(await self.journal.state(run_id), totals, options)
                 if not run.done:
-                    await self._deliver(resuming=run)
+                    await self._deliver(run)
                     recovery.deny_expired(run._recorder)
                     await run._recorder.commit()
                     return self._launch(run)
@@ -121,6 +121,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
 
     def _launch(self, run: Run) -> Run:
         self.runs[run.id] = run
+        run._controls.collect_mail = lambda: self._deliver(run)
         self._group.start_soon(self._see_through, run)
         return run
 
@@ -167,11 +168,12 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             with anyio.move_on_after(_POLL_SECONDS if self.journal.path else math.inf):
                 await posted.wait()
 
-    async def _deliver(self, resuming: Run | None = None) -> None:
+    async def _deliver(self, only: Run | None = None) -> None:
         async with self._delivering:
+            runs = {only.id: only} if only else self.runs
             for letter, run_id, command in await self.journal.mail.waiting_for(self._owner):
-                run = resuming if resuming and resuming.id == run_id else self.runs.get(run_id)
-                if run and run._controls.hears(command):
+                run = runs.get(run_id)
+                if run and run._controls.hears(command) and not run._recorder.log.failure:
                     run._controls.obey(command)
                     await run._recorder.commit()
                     await self.journal.mail.discard(letter)

@@ -50,7 +50,7 @@ class Intake:
     def check(self, task: str, budget: Budget, options: Options) -> Settings:
         if not isinstance(budget, Budget):
             raise UsageError(f"The budget must be a Budget, such as Budget(usd=1), not {budget!r}.")
-        settings = self.settings.updated(options)
+        settings = self._with_masked_checks(self.settings.updated(options))
         self._check_settings(settings, Code.among(self.options | options))
         preflight.check_budget(task, budget, settings, self.tools, self.services)
         return settings
@@ -76,14 +76,18 @@ class Intake:
 
     async def reopen(self, state: RunState, totals: Totals, options: Options) -> Run:
         """The run must have been claimed. One that is complete comes back as it is."""
-        log, code = self.journal.log_of(state), Code.among(self.options | options)
+        log, every_option = self.journal.log_of(state), self.options | options
         if state.ended and state.ended.result.status == "completed":
-            output = code.output if state.settings.output_schema else None
-            run = self._run(self._recorder(state, log, INVALID_SPAN), Code(output=output))
+            output = every_option.get("output") if state.settings.output_schema else None
+            code = Code(output=None if state.settings.plan_only else output)
+            run = self._run(self._recorder(state, log, INVALID_SPAN), code)
             run._end(state.ended.result)
             return run
         budget = _with_totals(state.budget, totals)
-        settings = state.settings.resumed_with(options, self.settings)
+        settings = self._with_masked_checks(state.settings.resumed_with(options, self.settings))
+        code = Code.among(every_option)
+        if settings.plan_only and not state.settings.plan_only:
+            raise UsageError("A resume can't be plan_only: that would skip the run's checks.")
         if self.shared_tenants:
             await self.shared_tenants.admit(state.tenant)
             settings = msgspec.structs.replace(settings, nats=self.settings.nats)
@@ -91,7 +95,7 @@ class Intake:
             # A second plan couldn't be reviewed, so there must be none.
             settings = msgspec.structs.replace(settings, review_plan=False, plan=False)
         checks = code.checks if settings.python_checks else ()
-        code = Code(checks, code.output if settings.output_schema else None)
+        code = Code(checks, code.output if settings.output_schema else None, code.commands)
         self._check_settings(settings, code)
         limits = preflight.limits(budget, settings, self.services)
         limits = recovery.limits_on_resume(state, budget, limits)
@@ -102,10 +106,18 @@ class Intake:
 
     def _check_settings(self, settings: Settings, code: Code) -> None:
         preflight.check_settings(settings, self.tools, self.services, code)
+        if missing := {*settings.masked_checks} - {*map(self.journal.redactor.text, code.commands)}:
+            raise UsageError(f"The key in `{min(missing)}` was not saved: give that check again.")
         # Masked, they would name something else.
         for name in (settings.dir, settings.model, settings.worker_model or ""):
             if (masked := self.journal.redactor.text(name)) != name:
                 raise UsageError(f"The API key is part of {masked}: use another key or name.")
+
+    def _with_masked_checks(self, settings: Settings) -> Settings:
+        masked = {check: self.journal.redactor.text(check) for check in settings.checks}
+        secret = {*settings.masked_checks, *(new for old, new in masked.items() if new != old)}
+        checks = list(dict.fromkeys(masked.values()))
+        return msgspec.structs.replace(settings, checks=checks, masked_checks=sorted(secret))
 
     def _recorder(self, state: RunState, log: RunLog, root: Span) -> Recorder:
         listeners: list[Listener] = [functools.partial(self.telemetry.metrics.observe, state)]

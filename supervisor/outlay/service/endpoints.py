@@ -58,7 +58,11 @@ async def start_run(
             location = quote(f"{caller.root_path}/runs/{run.id}")
             return as_json(await _detail(service, run.id), 201, {"Location": location})
     first = await _started(service, earlier.run_id)
-    if (first.task, first.budget, first.settings.plan) != (task, budget, plan):
+    if (first.task, first.budget, first.settings.plan) != (
+        journal.redactor.text(task),
+        budget,
+        plan,
+    ):
         raise Invalid("This Idempotency-Key was used for another request.", "Idempotency-Key")
     return as_json(await _detail(service, earlier.run_id))
 
@@ -87,6 +91,7 @@ async def follow_run(
 ) -> EventStream:
     """Follow a run's events. The stream closes once the run isn't running."""
     still_allowed = functools.partial(service.journal.tokens.tenant_of, caller.token)
+    await service.journal.page(run_id, headers.after, most=1)  # So that damage gets an error.
     followed = follow(service.supervisor, run_id, headers.after)
     return EventStream(followed, service.streams, still_allowed)
 

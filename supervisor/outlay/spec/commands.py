@@ -40,9 +40,11 @@ def check_text(what: str, text: object) -> str:
 
 
 def check_command(command: Cancel | Steer, workers: Collection[str]) -> Cancel | Steer:
-    if command.worker is not None and command.worker not in workers:
+    if command.worker is not None and command.worker not in [*workers]:
         known = ", ".join(workers) or "none"
         raise UsageError(f"There is no worker {command.worker!r} at work; there are: {known}.")
     if isinstance(command, Steer):
-        return msgspec.structs.replace(command, text=check_text("instruction", command.text))
+        return Steer(
+            check_text("instruction", command.text), command.worker, bool(command.interrupt)
+        )
     return command

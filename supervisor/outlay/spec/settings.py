@@ -4,9 +4,11 @@ Each option is declared once, as a field of `Settings`. Its check, its default, 
 line in `--help` all come from there.
 """
 
+import functools
 import os
+import zlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
@@ -17,6 +19,7 @@ from outlay.model.abilities import Effort
 from outlay.money.prices import Price
 from outlay.spec.plan import Plan
 from outlay_protocol.errors import UsageError
+from outlay_protocol.text import shorten
 
 DEFAULT_MODEL = "claude-sonnet-5-6"
 DEFAULT_TENANT = "default"
@@ -61,6 +64,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     # The rest are no options. They record what a resume must bring, since it can't be saved.
     python_checks: list[str] = []
+    masked_checks: list[str] = []
+    """The commands among `checks` that have a key in them."""
     output_schema: dict[str, Any] | None = None
     mcp_file: str | None = None
     nats: dict[str, str | float] | None = None
@@ -74,20 +79,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if unknown := options.keys() - OPTIONS:
             raise UsageError(f"There is no option {min(unknown)!r}.")
         changes: dict[str, Any] = dict(options)
-        folder = Path(os.path.expanduser(changes.get("dir", self.dir))).resolve()  # noqa: PTH111
-        if not folder.is_dir():
-            raise UsageError(f"The workspace {folder} is not a folder: create it, or name another.")
-        changes["dir"] = str(folder)
+        changes["dir"] = _workspace(changes.get("dir", self.dir))
+        if isinstance(changes.get("checks"), Iterator):
+            raise UsageError("checks must be a list, since each run reads it afresh.")
         try:
             if not isinstance(checks := changes.get("checks", ""), str):
                 changes["checks"] = [check for check in checks if not callable(check)]
-                changes["python_checks"] = [name_of(c) for c in checks if callable(c)]
+                changes["python_checks"] = [identity_of(c) for c in checks if callable(c)]
             if "output" in changes:
                 kind = changes.pop("output")
                 changes["output_schema"] = kind and msgspec.json.schema(kind)
             plain = msgspec.json.encode(msgspec.structs.asdict(self) | changes)
             new = msgspec.json.decode(plain, type=Settings)
-        except (msgspec.ValidationError, TypeError, UnicodeError) as error:
+        except (msgspec.ValidationError, TypeError, UnicodeError, RecursionError) as error:
             raise UsageError(f"A bad option: {error}.".replace("$.", "")) from error
         return msgspec.structs.replace(new, deny=_both(self.deny, new.deny))
 
@@ -107,7 +111,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         )
 
 
-_RECORDS = {"python_checks", "output_schema", "mcp_file", "nats"}
+_RECORDS = {"python_checks", "masked_checks", "output_schema", "mcp_file", "nats"}
 OPTIONS = {*Settings.__struct_fields__, "output"} - _RECORDS
 
 
@@ -140,17 +144,41 @@ class Code(NamedTuple):
 
     checks: Sequence[Check] = ()
     output: Any = None
+    commands: Sequence[str] = ()
+    """The checks that are commands, as they were given: with any key in them."""
 
     @classmethod
     def among(cls, options: Options) -> "Code":
-        checks = [check for check in options.get("checks", ()) if callable(check)]
-        return cls(checks, None if options.get("plan_only") else options.get("output"))
+        checks = options.get("checks", ())
+        functions = [check for check in checks if callable(check)]
+        output = None if options.get("plan_only") else options.get("output")
+        return cls(functions, output, [check for check in checks if isinstance(check, str)])
 
 
 def name_of(check: Check) -> str:
     return getattr(check, "__name__", type(check).__name__)
 
 
+def identity_of(check: Check) -> str:
+    """What a resume knows it again by. A lambda has no name, so its words and constants serve."""
+    if isinstance(check, functools.partial):
+        return identity_of(check.func)
+    if name_of(check) != "<lambda>":
+        return name_of(check)
+    constants = [each for each in check.__code__.co_consts if isinstance(each, str | int | float)]
+    return f"<lambda {zlib.crc32(ascii([constants, check.__code__.co_names]).encode()):08x}>"
+
+
+def _workspace(given: Any) -> str:
+    try:
+        folder = Path(os.path.expanduser(given)).resolve()  # noqa: PTH111
+        if folder.is_dir():
+            return str(folder)
+    except (TypeError, ValueError, OSError) as error:
+        raise UsageError(f"dir must be a folder's path: {shorten(str(error), 200)}.") from error
+    raise UsageError(f"The workspace {folder} is not a folder: create it, or name another.")
+
+
 def _both(old: list[str], new: list[str]) -> list[str]:
-    """Counted, since two checks may have one name, as all lambdas do."""
+    """Counted, since two checks may have one name, and both must be brought."""
     return [*old, *(Counter(new) - Counter(old)).elements()]

@@ -224,10 +224,11 @@ class RunState:
         self.limits = events.limits_in(event)
         self.budget, self.settings, self.tools = event.budget, event.settings, event.tools
         self.agents = self._agents()
-        awaited_a_person = self.ended and self.ended.result.status == "waiting"
+        ended = self.ended
+        had_finished = ended and not ended.parked and ended.result.status != "waiting"
         for worker in self.workers.values():
             worker.agent = self.agents[worker.job.role]
-            if not awaited_a_person:  # Anything may have changed since the run stopped.
+            if had_finished:  # A person has seen its result, and may have changed anything.
                 worker.repeats.forget()
         before = self.ended.result if self.ended else None
         self.stopped_before = before if before and before.stop_reason in LIMITS else None

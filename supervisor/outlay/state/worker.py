@@ -12,7 +12,7 @@ from outlay.spec.agents import Agent
 from outlay.spec.approvals import Decision
 from outlay.state.phases import Phase
 from outlay.state.setbacks import LoopWatch, Setbacks
-from outlay_protocol.envelope import Envelope, decode_envelope, failure
+from outlay_protocol.envelope import OUTCOME_UNKNOWN, Envelope, decode_envelope, failure
 from outlay_protocol.messages import Effect
 from outlay_protocol.text import one_line, shorten
 
@@ -247,6 +247,8 @@ class WorkerState:
         self.repeats.answered(call.tool, call.fingerprint, envelope, retry_at)
         if call.started_as not in (None, "read"):
             self.repeats.change_ended()
+            if not event.watched and envelope.error_type == OUTCOME_UNKNOWN:
+                self.repeats.forget()  # It was interrupted, and may well need doing again.
         found = substance(envelope)
         if event.watched:
             arguments = msgspec.json.decode(call.arguments)

@@ -12,7 +12,6 @@ import msgspec
 from outlay.errors import Conflict, JournalError, UnknownRun
 from outlay.events import AnyEvent, RunStarted, decode
 from outlay.model.redaction import Redactor
-from outlay.state.phases import IllegalEvent
 from outlay.state.run import RunState
 from outlay.store import pruning, tenant_limits
 from outlay.store.database import Database
@@ -88,7 +87,7 @@ class Journal:
     async def record(self, run_id: str, *, tenant: str | None = None) -> RunRecord:
         found = await self._records("id = ? AND tenant = coalesce(?, tenant)", (run_id, tenant))
         if not found:
-            raise UnknownRun(f"There is no run {run_id!r}: see `outlay runs`.")
+            raise UnknownRun(f"There is no run {run_id!r:.80}: see `outlay runs`.")
         return found[0]
 
     async def with_key(self, tenant: str, idempotency_key: str) -> RunRecord | None:
@@ -132,8 +131,8 @@ class Journal:
             ):
                 with _intact(run_id, f"Event {due}"):
                     page.append(decode(body))
-                    if not due == seq == page[-1].seq:
-                        raise ValueError("it is missing")
+                if not due == seq == page[-1].seq:
+                    raise _damaged(run_id, f"Event {due}", "it is missing")
             return page
 
         return await self._database.read(select)
@@ -146,11 +145,14 @@ class Journal:
         async for event in self.events(run_id, 1):
             with _intact(run_id, f"Event {event.seq}"):
                 state.apply(event)
+        # A result is stored with the event that ends the run.
+        if not state.ended and await self.result(run_id) and not await self.page(run_id, state.seq):
+            raise _damaged(run_id, f"Event {state.seq + 1}", "it is missing")
         return state
 
     async def prune(self, older_than: float) -> int:
         """Forget the runs that have been still for this many seconds. Tenants' spend stays."""
-        if not older_than >= 0:
+        if not (isinstance(older_than, int | float) and older_than >= 0):
             raise UsageError(f"older_than must be zero or more seconds, not {older_than!r}.")
         return await pruning.prune(self._database, self._owners, time.time() - older_than)
 
@@ -195,7 +197,7 @@ class Journal:
                 "SELECT owner, tenant FROM runs WHERE id = ?", (run_id,)
             ).fetchone()
             if not row:
-                raise UnknownRun(f"There is no run {run_id!r}: see `outlay runs`.")
+                raise UnknownRun(f"There is no run {run_id!r:.80}: see `outlay runs`.")
             if row[0]:
                 raise _running(run_id)
             if to_run:
@@ -246,12 +248,16 @@ def _running(run_id: str) -> Conflict:
     return Conflict(f"Run {run_id} is running already: wait for it, or cancel it.")
 
 
+def _damaged(run_id: str, what: str, cause: str) -> JournalError:
+    return JournalError(
+        f"{what} of run {run_id} is damaged ({one_line(cause, 200)}), so that run can't be read."
+        " Restore the journal from a backup, or start the task again."
+    )
+
+
 @contextmanager
 def _intact(run_id: str, what: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, RecursionError, IllegalEvent) as error:
-        raise JournalError(
-            f"{what} of run {run_id} is damaged ({one_line(str(error), 200)}), so that run can't"
-            " be read. Restore the journal from a backup, or start the task again."
-        ) from error
+    except Exception as error:  # Damage can trip the decoder or the fold anywhere.
+        raise _damaged(run_id, what, repr(error)) from error

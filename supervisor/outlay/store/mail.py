@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from typing import Any
 
 import msgspec
 
@@ -40,7 +41,7 @@ class Mail:
                 (time.time(), tenant, run_id),
             ).fetchall()
         )
-        return [msgspec.json.decode(request, type=ApprovalRequest) for (request,) in rows]
+        return [request for (body,) in rows if (request := _read(body, ApprovalRequest))]
 
     async def decide(self, approval: str, decision: Decision, *, tenant: str | None = None) -> str:
         """Record the first decision on a request, and return its run's id."""
@@ -74,8 +75,7 @@ class Mail:
                 (owner,),
             ).fetchall()
         )
-        decode = msgspec.json.Decoder(Command).decode
-        return [(letter, run, decode(command)) for letter, run, command in rows]
+        return [(n, run, command) for n, run, body in rows if (command := _read(body, Command))]
 
     async def discard(self, letter: int) -> None:
         await self._database.write(
@@ -86,3 +86,11 @@ class Mail:
         _, body = self._redactor.aware_of(command).scrubbed(command)
         query = "INSERT INTO inbox (run, command) VALUES (?, ?)"
         return connection.execute(query, (run_id, body)).lastrowid or 0
+
+
+def _read(body: Any, kind: Any) -> Any:
+    """None if it is damaged, so that it holds up no other run's."""
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, TypeError):
+        return None

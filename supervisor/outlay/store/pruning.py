@@ -1,6 +1,7 @@
 """Forgets old runs. Even deleting takes room, so some is kept spare for a full disk."""
 
 import contextlib
+import functools
 import os
 import shutil
 import sqlite3
@@ -11,54 +12,70 @@ from outlay.store.database import Database
 from outlay.store.owners import Owners
 
 _SPARE_BYTES = 2 * 2**20
-_OLD = "owner IS NULL AND status NOT IN ('waiting', 'parked') AND updated <= ?"
+_EVENTS_AT_A_TIME = 20
+_OLD = "status NOT IN ('waiting', 'parked') AND updated <= ?"
 
 
 def keep_room(journal: Path) -> None:
     with contextlib.suppress(OSError):
-        if not _spare(journal).exists():
-            size = min(_SPARE_BYTES, shutil.disk_usage(journal.parent).free // 4)
-            _spare(journal).touch(0o600)
+        (spare := _spare(journal)).touch(0o600)
+        kept = spare.stat().st_size
+        wanted = min(_SPARE_BYTES, (kept + shutil.disk_usage(journal.parent).free) // 3)
+        with spare.open("ab") as file:
             # Zeros would take no room on a disk that compresses.
-            _spare(journal).write_bytes(os.urandom(size))
+            file.write(os.urandom(max(wanted - kept, 0)))
 
 
 async def prune(database: Database, owners: Owners, before: float) -> int:
     def delete(connection: sqlite3.Connection) -> int:
         owners.bury_dead(connection)
-        return connection.execute(f"DELETE FROM runs WHERE {_OLD}", (before,)).rowcount
+        query = f"DELETE FROM runs WHERE owner IS NULL AND {_OLD}"
+        return connection.execute(query, (before,)).rowcount
 
     # Or some builds would write every freed page out again, as zeros. VACUUM does that job.
-    await _pragma(database, "secure_delete = FAST")
+    await _if_possible(database, "PRAGMA secure_delete = FAST")
     try:
         count = await database.write(delete)
     except JournalError:
-        if database.path:
-            _spare(database.path).unlink(missing_ok=True)
-        count = await _one_by_one(database, owners, before)
-    # With no room to rewrite the file it keeps its size, and later runs use the freed pages.
-    with contextlib.suppress(JournalError):
-        if count:
-            await database.read(lambda connection: connection.execute("VACUUM").close())
+        count = await _bit_by_bit(database, owners, before)
+    if count:
+        # With no room to rewrite the file it keeps its size, and later runs use the freed pages.
+        await _if_possible(database, "VACUUM")
+        await _if_possible(database, "PRAGMA wal_checkpoint(TRUNCATE)")
+    if count and database.path:
+        keep_room(database.path)
     return count
 
 
-async def _one_by_one(database: Database, owners: Owners, before: float) -> int:
-    def delete_one(connection: sqlite3.Connection) -> int:
+async def _bit_by_bit(database: Database, owners: Owners, before: float) -> int:
+    """In transactions that fit into the spare room."""
+
+    def shorten(run: str, connection: sqlite3.Connection) -> int:
         owners.bury_dead(connection)
-        query = f"DELETE FROM runs WHERE id = (SELECT id FROM runs WHERE {_OLD} LIMIT 1)"
-        return connection.execute(query, (before,)).rowcount
+        query = f"SELECT 1 FROM runs WHERE id = ? AND owner IS NULL AND {_OLD}"
+        if not connection.execute(query, (run, before)).fetchone():
+            return 0
+        deleted = connection.execute(
+            "DELETE FROM events WHERE run = :run"
+            " AND seq > (SELECT max(seq) FROM events WHERE run = :run) - :most",
+            {"run": run, "most": _EVENTS_AT_A_TIME},
+        ).rowcount
+        return deleted or connection.execute("DELETE FROM runs WHERE id = ?", (run,)).rowcount
 
-    count = 0
-    while await database.write(delete_one):
-        count += 1
-        await _pragma(database, "wal_checkpoint")  # So that the next reuses the same room.
-    return count
+    query = f"SELECT id, owner FROM runs WHERE {_OLD}"
+    old = await database.read(lambda connection: connection.execute(query, (before,)).fetchall())
+    runs = [run for run, owner in old if not (owner and owners.alive(owner))]
+    if runs and database.path:
+        _spare(database.path).unlink(missing_ok=True)
+    for run in runs:
+        while await database.write(functools.partial(shorten, run), durable=False):
+            await _if_possible(database, "PRAGMA wal_checkpoint")  # The next reuses the room.
+    return len(runs)
 
 
-async def _pragma(database: Database, pragma: str) -> None:
+async def _if_possible(database: Database, statement: str) -> None:
     with contextlib.suppress(JournalError):
-        await database.read(lambda connection: connection.execute(f"PRAGMA {pragma}").fetchall())
+        await database.read(lambda connection: connection.execute(statement).fetchall())
 
 
 def _spare(journal: Path) -> Path:

@@ -95,7 +95,7 @@ def find(connection: sqlite3.Connection, name: str) -> Tenant:
         "SELECT nano_usd, per, runs_per_minute, runs_at_once FROM tenants WHERE name = ?", (name,)
     ).fetchone()
     if not row:
-        raise UsageError(f"There is no tenant {name!r}: create it with `outlay tenant set`.")
+        raise UsageError(f"There is no tenant {name!r:.80}: create it with `outlay tenant set`.")
     spent, held = holds.totals(connection, name, row[1])
     return Tenant(
         name=name,

@@ -7,6 +7,7 @@ import pytest
 
 from outlay import Decision, Plan, Subtask, Supervisor, UsageError, tool
 from outlay.testing import ScriptedModel, call
+from support.command import KEY
 from support.rig import recorded
 
 
@@ -62,3 +63,32 @@ async def test_a_workspace_whose_name_masking_would_change_is_refused(tmp_path):
     async with supervisor_with(ScriptedModel(), "local-server", dir=folder) as supervisor:
         with pytest.raises(UsageError, match=r"The API key is part of .*/\[key\]"):
             await supervisor.run("Do it.")
+
+
+async def test_a_key_that_a_tool_cut_in_two_is_masked_too():
+    key = "sk-ant-api03-abcdefghijklmnopqrstuvwxyzABCDEFGHIJ"
+    model = ScriptedModel([call("halves"), "Done."])
+    halves = tool(lambda: [key[:27], key[27:]], name="halves", effect="read")
+    async with supervisor_with(model, key, tools=[halves], plan=False) as supervisor:
+        await supervisor.run("Do it.")
+    assert model.requests[1].last_results[0]["data"] == ["[key]", "[key]"]
+
+
+async def test_masking_changes_the_meaning_of_no_rule():
+    key, (send, sent) = "a-key-to-keep-in", recorded("send")
+    model = ScriptedModel([call("send", text="hello"), call("send", text=f"a {key}"), "Done."])
+    async with supervisor_with(model, key, tools=[send], plan=False) as supervisor:
+        await supervisor.run("Do it.", deny=[f"send:*{key}*"])
+    assert sent == ["hello"]
+
+
+def test_a_check_runs_with_the_key_that_it_was_given_and_a_resume_must_give_it_again(outlay):
+    outlay.serve(ScriptedModel())
+    (outlay.workspace / "leaked.txt").write_text(KEY)
+    check = ["--check", f"! grep -qF {KEY} leaked.txt"]
+    first = outlay("run", "Do it.", "--no-plan", "--no-verify", *check, "--json").json
+    assert first["stop_reason"] == "unverified"
+    assert "give that check again" in outlay("resume", first["run_id"]).err
+    (outlay.workspace / "leaked.txt").write_text("")
+    assert outlay("resume", first["run_id"], *check).code == 0
+    assert KEY.encode() not in stored()

@@ -1,7 +1,12 @@
 """The direct route says to the server what the SDK would, and hears what it would."""
 
+import asyncio
+import inspect
 import os
+import time
+from unittest import mock
 
+import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
@@ -11,6 +16,7 @@ from outlay.model.gateway import Gateway
 from outlay.model.redaction import Redactor
 from outlay.model.reply import Reply
 from outlay.model.routes import AsBytes, Direct, route_for
+from outlay.model.silence import Silence
 
 MESSAGE = {
     "type": "message",
@@ -32,8 +38,10 @@ def both_ways(monkeypatch):
     async def send(answer):
         async def handle(request):
             headers = {name.lower(): value for name, value in request.headers.items()}
+            assert len(headers) == len(request.headers), "a header came twice"
             heard.append((request.path, headers, await request.read()))
-            return answer(request)
+            response = answer(request)
+            return await response if inspect.isawaitable(response) else response
 
         app, heard, replies = web.Application(), [], [Reply(), Reply()]
         app.router.add_post("/{path:.*}", handle)
@@ -55,7 +63,7 @@ def both_ways(monkeypatch):
 async def test_the_requests_are_the_same(both_ways, monkeypatch, variable):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     monkeypatch.setenv(variable, "secret")
-    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Team: blue")
+    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Team: blue\nauthorization: Bearer mine")
     (direct, sdk), _ = await both_ways(lambda request: web.json_response(MESSAGE))
     assert sdk[1].keys() - direct[1].keys() <= {*ABOUT_THE_SDKS_RETRIES, "connection"}
     assert {name: sdk[1][name] for name in direct[1]} == direct[1]
@@ -64,6 +72,13 @@ async def test_the_requests_are_the_same(both_ways, monkeypatch, variable):
 
 def compressed(request):
     (response := web.json_response(MESSAGE)).enable_compression()
+    return response
+
+
+async def cut_refusal(request):
+    response = web.StreamResponse(status=529, headers={"Content-Length": "99"})
+    await response.prepare(request)
+    request.transport.close()
     return response
 
 
@@ -81,6 +96,7 @@ def moved(request):
     [
         compressed,
         moved,
+        cut_refusal,
         lambda _: web.Response(status=429, headers={"Retry-After": "7", "Request-Id": "r"}),
         lambda _: web.json_response({"error": {"message": "No."}}, status=400),
         lambda _: web.Response(status=504, body=b"<h1>\xff</h1>", content_type="text/html"),
@@ -112,3 +128,18 @@ async def test_what_it_cannot_do_is_left_to_the_sdk(monkeypatch, variables, rout
     async with default_client(on_asyncio=True) as client:
         assert type(route_for(client, own=True, on_asyncio=True)) is route
         assert type(route_for(client, own=False, on_asyncio=True)) is AsBytes
+
+
+async def test_what_came_while_the_process_stood_still_is_no_silence():
+    stream, heard = aiohttp.StreamReader(mock.Mock(), 2**16, loop=asyncio.get_running_loop()), []
+
+    def wake():
+        time.sleep(0.1)
+        # What the socket has is read only after the timers that are overdue have fired.
+        asyncio.get_running_loop().call_later(0, stream.feed_data, b"in time")
+
+    with pytest.raises(TimeoutError), Silence(0.05) as quiet:
+        asyncio.get_running_loop().call_soon(wake)
+        async for chunk in quiet.during(stream):
+            heard.append(chunk)
+    assert heard == [b"in time"]

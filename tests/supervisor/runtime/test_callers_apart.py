@@ -13,6 +13,14 @@ from support.rig import ended, job, lookup, recorded, supervising
 CUSTOMER = contextvars.ContextVar("customer", default="nobody")
 
 
+@tool(effect="read")
+async def remember() -> str:
+    """Name the last customer, and become the next."""
+    last = CUSTOMER.get()
+    CUSTOMER.set("someone")
+    return last
+
+
 async def test_a_value_that_the_journal_cannot_take_fails_only_its_own_caller(tmp_path):
     async def refused(function, *arguments, **options):
         with pytest.raises(OutlayError):
@@ -86,8 +94,43 @@ async def test_a_resume_must_bring_every_python_check():
     checks = [spelling, lambda answer: True, lambda answer: "It is wrong."]
     async with supervising(ScriptedModel()) as supervisor:
         first = await supervisor.run("Do it.", checks=checks)
-        for fewer, missing in [(checks[:2], "<lambda>"), (checks[1:], "spelling")]:
+        laxer = [*checks[:2], lambda answer: True]
+        with pytest.raises(UsageError, match="plan_only"):
+            await supervisor.resume(first.run_id, checks=checks, plan_only=True)
+        for fewer, missing in [(laxer, "<lambda"), (checks[1:], "spelling")]:
             with pytest.raises(UsageError, match=missing):
                 await supervisor.resume(first.run_id, checks=fewer)
         assert ended(await supervisor.resume(first.run_id, checks=checks)) == ended(first)
     assert ended(first) == ("partial", "unverified")
+
+
+@pytest.mark.slow
+async def test_what_a_tool_sets_in_a_pooled_process_reaches_no_later_run():
+    model = ScriptedModel(lambda r: r.last_results[0]["data"] if r.turn else call("remember"))
+    async with supervising(model, [remember], isolation="process", max_workers=1) as supervisor:
+        assert [(await supervisor.run("Do it.")).answer for _ in range(2)] == ["nobody"] * 2
+
+
+@pytest.mark.virtual_time
+async def test_an_odd_or_damaged_letter_holds_up_no_other():
+    async with supervising(ScriptedModel([call("nap", seconds=9), "Done."])) as supervisor:
+        first, second = [await supervisor.start("Do it.") for _ in range(2)]
+        await supervisor.steer(first.id, "Hurry.", interrupt=None)
+        await supervisor.journal.mail.send(first.id, {"type": "garbled"})
+        await supervisor.cancel(second.id)
+        assert [(await run.result()).status for run in (first, second)] == [
+            "completed",
+            "cancelled",
+        ]
+    assert first.state.instructions
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dir": None}, {"dir": "a\0"}, {"dir": "x" * 9_999}, {"checks": iter([bool])}],
+    ids=["no folder", "NUL", "long", "iterator"],
+)
+async def test_an_option_that_cannot_work_is_refused(options):
+    async with supervising(ScriptedModel()) as supervisor:
+        with pytest.raises(UsageError, match=next(iter(options))):
+            await supervisor.run("Do it.", **options)

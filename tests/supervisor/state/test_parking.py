@@ -82,3 +82,15 @@ async def test_a_cancel_of_one_worker_outlasts_a_shutdown():
         ("completed", "done"),
         ("cancelled", "cancelled"),
     ]
+
+
+async def test_a_shutdown_does_not_let_a_change_be_repeated():
+    pay, paid = recorded("pay")
+    model = ScriptedModel([call("pay", text="bob"), call("pay", text="bob"), "Done."], latency=10)
+    async with Journal(":memory:") as journal:
+        async with supervising(model, [pay], journal=journal, drain=0) as supervisor:
+            run = await supervisor.start("Do it.")
+            await anyio.sleep(15)
+        async with supervising(model, [pay], journal=journal) as supervisor:
+            assert (await supervisor.resume(run.id)).answer == "Done."
+    assert paid == ["bob"]

@@ -9,6 +9,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import anyio.to_thread
 import pytest
 
 from outlay import BUILTIN_TOOLS, Budget, JournalError
@@ -68,6 +69,24 @@ async def test_on_a_full_disk_runs_can_be_listed_diffed_undone_and_pruned(tmp_pa
 
 
 @pytest.mark.slow
+async def test_a_run_larger_than_the_spare_room_is_pruned_even_at_the_second_try():
+    await run(ScriptedModel({"Do": job(4)}), journal=None)
+    copies = "WITH n(i) AS (SELECT 100 UNION SELECT i + 1 FROM n WHERE i < 1100)"
+    execute(f"{copies} INSERT INTO events SELECT id, i, randomblob(3000) FROM runs, n")
+    execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    ran = on_a_full_disk(*(["prune", "--older-than", age] for age in ("30d", "0s")))
+    assert ran == [[0, "Forgot 0 runs.\n"], [0, "Forgot 1 run.\n"]]
+
+
+@pytest.mark.parametrize("command", ["show", "diff", "report", "undo", "resume"])
+async def test_a_command_says_in_one_line_that_the_last_events_are_gone(command, outlay):
+    run_id = (await run(ScriptedModel(), journal=None)).run_id
+    execute("DELETE FROM events WHERE seq > 5")
+    ran = await anyio.to_thread.run_sync(outlay, command, run_id)
+    assert (ran.code, ran.err.count("\n"), f"Event 6 of run {run_id}" in ran.err) == (1, 1, True)
+
+
+@pytest.mark.slow
 def test_a_journal_of_format_1_is_read_with_no_room_to_migrate_it():
     journal_path().parent.mkdir(parents=True)
     shutil.copy(Path(__file__).parents[2] / "fixtures/journal-1.db", journal_path())
@@ -87,6 +106,7 @@ def test_a_journal_of_format_1_is_read_with_no_room_to_migrate_it():
         (5, "UPDATE events SET body = replace(body, 'model_called', 'unheard_of')"),
         (5, "UPDATE events SET body = replace(body, 'main', 'nobody')"),
         (5, "DELETE FROM events"),
+        (6, "UPDATE events SET body = replace(body, '\"name\"', '\"nome\"')"),
     ],
 )
 async def test_a_damaged_event_is_named_and_harms_no_other_run(seq, damage):

@@ -1,9 +1,10 @@
 """What can be done to a run from outside while it goes: halt, pause, cancel, steer and decide."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import anyio
+import anyio.lowlevel
 
 from outlay import events
 from outlay.engine.books.recorder import Recorder
@@ -23,6 +24,8 @@ class Controls:
         self.parked = self.paused = False
         self.finishing = False
         """Its answer is settled, so an instruction would be too late."""
+        self.collect_mail: Callable[[], Awaitable[None]] = anyio.lowlevel.checkpoint
+        """Obeys the commands that wait in the journal, without waiting for the next poll."""
         self._workers: _Scopes = {}
         self._tool_turns: _Scopes = {}
 

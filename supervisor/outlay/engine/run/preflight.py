@@ -10,7 +10,7 @@ from outlay.money import policy
 from outlay.money.limits import limits_of
 from outlay.spec.agents import agents_for
 from outlay.spec.plan import Plan
-from outlay.spec.settings import Code, Settings, name_of
+from outlay.spec.settings import Code, Settings, identity_of, name_of
 from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
@@ -34,7 +34,9 @@ def check_settings(
         raise UsageError("Nobody is there to review the plan: use a terminal, or plan_reviewer=.")
     if settings.nats and not services.shared_caps:
         raise UsageError(f"This run uses NATS at {settings.nats['url']}: resume it with nats=.")
-    if missing := Counter(settings.python_checks) - Counter(map(name_of, code.checks)):
+    # Format 1 knew each check by its name alone.
+    brought = Counter(name for c in code.checks for name in {identity_of(c), name_of(c)})
+    if missing := Counter(settings.python_checks) - brought:
         names = ", ".join(missing.elements())
         raise UsageError(f"This run has Python checks ({names}): resume it with them in checks=.")
     if settings.output_schema and not (code.output or settings.plan_only):

@@ -29,6 +29,7 @@ _LONGEST_REASON = 6_000
 class Verification:
     def __init__(self, crew: Crew, code: Code, recorder: Recorder) -> None:
         self._crew, self._code = crew, code
+        self._as_given = {recorder.redactor.text(command): command for command in code.commands}
         self._state, self._emit, self._clock = recorder.state, recorder.emit, recorder.clock
 
     async def review_output(self, worker: WorkerState) -> str | None:
@@ -53,7 +54,8 @@ class Verification:
             by = check if isinstance(check, str) else name_of(check)
             with self._clock.move_on_at(self._state.limits.seconds) as time_left:
                 if isinstance(check, str):
-                    fault = await _run_command(check, Path(self._state.settings.dir))
+                    command = self._as_given.get(check, check)
+                    fault = await _run_command(command, Path(self._state.settings.dir))
                 else:
                     fault = await _run_function(check, answer, self._code.output)
             if time_left.cancelled_caught:

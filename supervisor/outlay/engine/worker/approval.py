@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import time
+import traceback
 
 import anyio
 import msgspec
@@ -13,6 +14,7 @@ from outlay.concurrency import task_group
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.treasury import Treasury
 from outlay.errors import Conflict
+from outlay.model.redaction import Redactor
 from outlay.snapshots.diffs import patch_text
 from outlay.spec.approvals import ApprovalRequest, Approver, Decision
 from outlay.state.worker import OpenCall, WorkerState
@@ -63,7 +65,7 @@ class Approvals:
             if not self._approver:
                 await anyio.sleep_forever()
             else:
-                decision = await _consult(self._approver, request)
+                decision = await _consult(self._approver, request, self._recorder.redactor)
         # Through the journal, which picks one winner if someone elsewhere has answered too.
         for attempt in (decision, EXPIRED):
             with contextlib.suppress(Conflict):
@@ -71,10 +73,11 @@ class Approvals:
                 return
 
 
-async def _consult(approver: Approver, request: ApprovalRequest) -> Decision:
+async def _consult(approver: Approver, request: ApprovalRequest, redactor: Redactor) -> Decision:
     try:
         answer = await approver(request)
     except Exception:
-        _log.exception("The approver failed, so request %s is denied", request.id)
+        trace = redactor.text(traceback.format_exc())
+        _log.error("The approver failed, so request %s is denied\n%s", request.id, trace)
         return Decision(False, "Nobody could be asked.")
     return answer if isinstance(answer, Decision) else Decision(answer is True)

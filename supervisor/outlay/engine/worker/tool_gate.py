@@ -88,7 +88,7 @@ class ToolGate:
         if call.decision and not call.decision.approved:
             message = f"A person denied this call. {call.decision.reason}".strip()
             return failure(summary_of(call), "denied", message, Forbidden.hint)
-        if intent.change and self._redactor.finds(intent.change.before or b""):
+        if intent.change and self._redactor.finds_key_in(intent.change.before or b""):
             # The journal would have to keep the key, for undo.
             message = "This file holds the API key, so it can't be changed."
             return failure(summary_of(call), "forbidden", message, Forbidden.hint)

@@ -28,7 +28,7 @@ class Watchdog:
     ) -> None:
         self._worker, self._slot, self._hosted, self._report = worker, slot, hosted, report
         self._emit, self._commit = recorder.emit, recorder.commit
-        self._suspended = recorder.clock.suspended
+        self._clock, self._suspended = recorder.clock, recorder.clock.suspended
 
     async def run(self, batch: list[Cleared]) -> bool:
         """Returns whether the process lived through it."""
@@ -92,7 +92,7 @@ class Watchdog:
         self._report(running.pop(message.call_id), result, message.seen)
 
     async def _run_here(self, each: Cleared) -> None:
-        with anyio.move_on_after(each.tool.timeout):
+        with self._clock.move_on_at(self._clock.now() + each.tool.timeout):
             finished = await self._hosted.run(each.call.id)
             return self._report(each, decode_envelope(finished.result), finished.seen)
         return self._report(each, _timed_out(each), {})

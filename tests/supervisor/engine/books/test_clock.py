@@ -9,13 +9,18 @@ from outlay.testing import Reply, ScriptedModel, call
 from support.command import wait_until
 
 SLOW_TOOL = """
-import pathlib, time
+import anyio, pathlib, time
 from outlay import ToolContext, tool
 
 @tool(effect="read", timeout=2)
 def wait(context: ToolContext) -> bool:
     pathlib.Path(context.workspace, "begun").touch()
     time.sleep(0.3)
+
+@tool(effect="read", timeout=2, host=True)
+async def wait_here() -> None:
+    for _ in range(5):
+        await anyio.sleep(0.1)
 
 @tool(effect="read")
 def has_time(context: ToolContext) -> bool:
@@ -41,7 +46,8 @@ async def test_an_alarm_allows_for_a_suspension_that_it_slept_through():
 
 def test_time_stopped_uses_up_neither_the_deadline_nor_a_tools_limit(outlay):
     (outlay.workspace / "slow.py").write_text(SLOW_TOOL)
-    model = outlay.serve(ScriptedModel([call("wait"), call("has_time"), Reply("Done.")]))
+    waits = Reply(calls=[("wait", {}), ("wait_here", {})])
+    model = outlay.serve(ScriptedModel([waits, call("has_time"), "Done."]))
     flags = "--no-plan", "--no-verify", "--tools", "slow.py", "--deadline", "4s", "--json"
     process = outlay.start("run", "Do it.", *flags)
     wait_until((outlay.workspace / "begun").exists)
@@ -50,4 +56,4 @@ def test_time_stopped_uses_up_neither_the_deadline_nor_a_tools_limit(outlay):
     process.send_signal(signal.SIGCONT)
     ran = outlay.finish(process)
     assert (ran.json["answer"], "killed" in ran.err) == ("Done.", False)
-    assert [result["data"] for result in model.requests[-1].results] == [None, True]
+    assert [result["data"] for result in model.requests[-1].results] == [None, None, True]

@@ -1,6 +1,7 @@
 """An instruction is acted on or reported, whenever it comes."""
 
 import anyio
+import anyio.lowlevel
 import pytest
 
 from outlay import Budget, Conflict
@@ -77,12 +78,13 @@ async def test_one_that_comes_while_the_run_is_down_ends_the_verifier_that_was_a
     assert all(worker.outcome for worker in resumed.state.workers.values())
 
 
-async def test_one_that_a_busy_run_never_collects_is_refused(monkeypatch):
+async def test_one_that_comes_after_the_last_collection_is_refused(monkeypatch):
     model = ScriptedModel(greeter, latency=1)
     async with supervising(model) as supervisor:
         run = await supervisor.start("Greet.")
         await until(lambda: model.requests)
         monkeypatch.setattr(supervisor.journal.mail.posted, "send", lambda: None)
+        monkeypatch.setattr(run._controls, "collect_mail", anyio.lowlevel.checkpoint)
         with pytest.raises(Conflict, match="before the instruction reached it"):
             await supervisor.steer(run.id, "In German.")
 
@@ -95,3 +97,13 @@ async def test_a_closing_calls_error_is_in_the_result():
     async with supervising(model, plan=True) as supervisor:
         (warning,) = (await supervisor.run("Greet.")).warnings
     assert all(words in warning for words in ("The closing call failed", "Bad field"))
+
+
+async def test_one_that_was_posted_since_the_last_poll_is_collected_before_the_end():
+    model = ScriptedModel(greeter, latency=10)
+    async with supervising(model) as supervisor:
+        run = await supervisor.start("Greet.")
+        await until(lambda: model.requests)
+        supervisor.journal.mail.posted.send = lambda: None  # As from another process.
+        await supervisor.steer(run.id, "In German.")
+        assert (await run.result()).answer == "Hallo."

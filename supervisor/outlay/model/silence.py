@@ -1,0 +1,51 @@
+"""Gives up on a stream that has gone quiet. For asyncio."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from types import TracebackType
+from typing import Self
+
+import aiohttp
+import anyio
+
+_SECOND_LOOK = 0.1
+
+
+class Silence:
+    """Raises `TimeoutError` from its block after `seconds` in which nothing came.
+
+    It looks twice. When a stopped process wakes, timers fire before what has come is read.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._loop = seconds, asyncio.get_running_loop()
+        self._heard = self._loop.time()
+        self._scope = anyio.CancelScope()
+
+    def __enter__(self) -> Self:
+        self._scope.__enter__()
+        self._timer = self._loop.call_later(self._seconds, self._look, False)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._timer.cancel()
+        if self._scope.__exit__(kind, error, trace):
+            raise TimeoutError
+
+    async def during(self, stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+        self._heard = self._loop.time()
+        while chunk := await stream.readany():
+            self._heard = self._loop.time()
+            yield chunk
+
+    def _look(self, again: bool) -> None:
+        left = self._heard + self._seconds - self._loop.time()
+        if left <= 0 and again:
+            self._scope.cancel()
+        else:
+            self._timer = self._loop.call_later(max(left, _SECOND_LOOK), self._look, left <= 0)
