@@ -6,6 +6,7 @@ That import takes two seconds. Use `subprocess` to test what a process loads, or
 import contextlib
 import functools
 import gc
+import logging
 import multiprocessing
 import os
 import runpy
@@ -112,6 +113,7 @@ class Forked:
 
 
 def _serve(line):
+    logging.root.handlers.clear()  # They are pytest's.
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:

@@ -125,6 +125,7 @@ def test_eight_calls_at_once_from_two_processes_cannot_pass_a_tenants_cap(outlay
     outlay("tenant", "set", "acme", "--usd", "0.3")
     flags = ["--plan", "plan.yaml", "--usd", "50", "--tenant", "acme", "--json"]
     ran = [outlay.finish(p) for p in [outlay.start("run", "Do it.", *flags) for _ in range(2)]]
+    assert all(each.out for each in ran), ran
     acme, _ = outlay("tenant", "list", "--json").json
     assert 0.2 < model.usd <= 0.3
     assert acme["spent_usd"] == pytest.approx(sum(each.json["spent"]["usd"] for each in ran))
