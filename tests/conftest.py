@@ -11,7 +11,7 @@ from support.cluster_rig import Server
 from support.command import Command
 from support.forking import nursery
 
-gc.set_threshold(20_000)
+gc.set_threshold(200_000)
 _SLOW_FIXTURES = {"outlay", "server", "browser"}
 
 

@@ -32,8 +32,9 @@ def nursery():
         try:
             near.close()
             # Or whoever reads this process's output would wait for the nursery to end too.
-            os.closerange(3, far.fileno())
-            os.closerange(far.fileno() + 1, 1_024)
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for descriptor in {*map(int, os.listdir("/dev/fd"))} - {far.fileno(), nothing}:  # noqa: PTH208
+                os.dup2(nothing, descriptor, inheritable=descriptor < 3)
             _serve(far)
         finally:
             os._exit(0)
