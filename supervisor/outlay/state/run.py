@@ -206,7 +206,8 @@ class RunState:
 
     def _decide(self, event: events.ApprovalDecided) -> None:
         asked, decision = self.approvals.pop(event.approval), event.decision
-        call = self.workers[event.worker].calls[asked.call_id]
+        if not (call := self.workers[event.worker].calls.get(asked.call_id)):
+            return  # Format 1 could leave a request open after its call had run.
         call.decision = decision
         if decision.approved and decision.arguments is not None:
             call.arguments = msgspec.json.encode(decision.arguments).decode()

@@ -94,3 +94,16 @@ async def test_a_shutdown_does_not_let_a_change_be_repeated():
         async with supervising(model, [pay], journal=journal) as supervisor:
             assert (await supervisor.resume(run.id)).answer == "Done."
     assert paid == ["bob"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "runs"),
+    [({"autonomy": "full"}, 1), ({"allow": ["send"]}, 1), ({"deny": ["send:a"]}, 0)],
+)
+async def test_a_request_that_a_new_rule_settles_is_closed(rule, runs):
+    send, sent = recorded("send", "irreversible")
+    model = ScriptedModel([call("send", text="a"), call("nap", seconds=1), "Done."])
+    async with supervising(model, [send, nap]) as supervisor:
+        first = await supervisor.run("Do it.")
+        result = await supervisor.resume(first.run_id, **rule)
+        assert (result.answer, len(sent), await supervisor.approvals()) == ("Done.", runs, [])

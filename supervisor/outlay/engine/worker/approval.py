@@ -48,6 +48,12 @@ class Approvals:
         )
         self._recorder.emit(events.ApprovalRequested(worker.id, call.id, request, intent.subject))
 
+    def withdraw(self, worker: WorkerState, call: OpenCall, *, approved: bool) -> None:
+        """Close any request for a call that a rule has since settled, as on a resume."""
+        if call.approval in self._state.approvals:
+            decision = Decision(approved, "A rule decided this.")
+            self._recorder.emit(events.ApprovalDecided(worker.id, call.approval, decision))
+
     async def until_decided(self, worker: WorkerState, call: OpenCall) -> None:
         if not (asked := self._state.approvals.get(call.approval or "")):
             return

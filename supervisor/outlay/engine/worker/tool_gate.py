@@ -76,6 +76,7 @@ class ToolGate:
                 ruling.refused.append((call, refusal))
             if ruling.needs_person or ruling.needs_budget:
                 break
+            self._approvals.withdraw(self._worker, call, approved=not refusal)
         return ruling
 
     def _refusal(self, call: OpenCall, intent: Intent) -> Envelope | None:
