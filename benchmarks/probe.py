@@ -16,7 +16,7 @@ import psutil
 from benchmarks.trial import Job, Outcome, Round, Solve, Trial, Worker
 
 _MB = 2**20
-_SETTLING_SECONDS = 0.5
+_SETTLING_SECONDS = 1.5
 
 Start = Callable[[Trial], AbstractAsyncContextManager[Solve]]
 

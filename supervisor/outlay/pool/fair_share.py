@@ -18,6 +18,10 @@ class FairShare:
         self._runs: Counter[str] = Counter()
         self._waiting: dict[anyio.Event, Holder] = {}
 
+    @property
+    def in_use(self) -> int:
+        return self.size - self._free
+
     async def acquire(self, holder: Holder) -> None:
         if self._free:
             self._count(holder, 1)

@@ -13,7 +13,7 @@ from outlay.pool.link import Link, Transport, WorkerUnavailable
 _SPARES = 1
 """With one always warm, a killed process's successor is at work at once."""
 _SPARE_DELAY = 0.5
-"""Work that is over sooner has no use for a spare, which would only compete with it."""
+"""A program that is over sooner has no use for a spare, which would only compete with it."""
 
 
 class ProcessSource(Protocol):
@@ -92,7 +92,8 @@ class Pool:
         async def wait(delay: anyio.CancelScope) -> None:
             with delay:
                 await anyio.sleep(_SPARE_DELAY)
-                self.warm_up()
+                # If the work is over, the next will take the process that it used.
+                self._start_until(self._wanted + _SPARES + (not self.places.in_use))
             self._delays.clear()
 
         if not self._delays:

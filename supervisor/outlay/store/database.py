@@ -22,7 +22,7 @@ from outlay_protocol.errors import OutlayError, UsageError
 T = TypeVar("T")
 Operation = Callable[[sqlite3.Connection], T]
 _Kind = Literal["open", "read", "write", "durable write", "close"]
-_BACKLOG, _LONGEST_PAUSE = 32, 0.005
+_BACKLOG, _LONGEST_PAUSE = 16, 0.005
 
 
 @dataclass(slots=True)

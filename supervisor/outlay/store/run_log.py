@@ -25,7 +25,8 @@ class RunLog:
         self._unwritten: list[Encoded] = []
         self._unwanted: list[str] = []
         self._latest: list[Encoded] = []
-        self.appended = self.stored = stored
+        self.appended = self.submitted = self.stored = stored
+        """The `seq` of the last event to be queued, to be sent for writing, and to be written."""
         self.failure: JournalError | None = None
         # As of the last write:
         self.tenant_is_capped = True
@@ -58,7 +59,7 @@ class RunLog:
     async def _write(self, then: Operation[T], *, durable: bool) -> T:
         """Write the waiting events and do one more thing, in one transaction."""
         batch, self._unwritten, last = self._unwritten, [], self.appended
-        unwanted, self._unwanted = self._unwanted, []
+        unwanted, self._unwanted, self.submitted = self._unwanted, [], last
 
         def operation(connection: sqlite3.Connection) -> T:
             newest = connection.execute("SELECT max(seq) FROM events WHERE run = ?", (self._run,))

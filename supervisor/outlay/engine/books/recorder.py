@@ -62,10 +62,10 @@ class Recorder:
     async def keep_committing(self) -> None:
         """Store the events that nothing has had to wait for."""
         while True:
-            await self.changed.until(lambda: self.log.stored < self.log.appended)
+            await self.changed.until(lambda: self.log.submitted < self.log.appended)
             behind = self.log.appended
             await anyio.sleep(_COMMIT_DELAY)
-            if self.log.stored < behind:
+            if self.log.submitted < behind:
                 await self.commit()
 
     def _warn_if_near_limit(self) -> None:
