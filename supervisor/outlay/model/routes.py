@@ -1,5 +1,6 @@
 """The ways that a request can take to the server. Each fills in a `Reply` as the answer streams."""
 
+import asyncio
 import json
 import math
 import urllib.request
@@ -20,6 +21,7 @@ from outlay.model.sse import EventReader
 from outlay_protocol.text import one_line, well_formed
 
 _CONNECT_TIMEOUT = 10.0
+_READS_AT_ONCE, _GATHERING_SECONDS = 16, 0.003
 _IDLE_SECONDS = 5.0
 """A server may drop a connection that is idle for longer, just as a paid request goes down it."""
 _CLOSING_SECONDS = 1.0
@@ -114,7 +116,7 @@ class Direct:
                 async with post as response:
                     status, headers = response.status, response.headers
                     if status < 300:
-                        return await _read(headers, quiet.during(response.content), reply)
+                        return await _read(headers, quiet.during(_in_gulps(response)), reply)
                     said = await response.read()
         except (aiohttp.ClientError, TimeoutError):
             if status < 300:  # If not, the status has said enough.
@@ -157,6 +159,19 @@ async def _read(headers: Mapping[str, str], chunks: AsyncIterator[bytes], reply:
             stream.feed(chunk)
             _hurry(reading, reply)
         stream.close()
+
+
+async def _in_gulps(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """Waking for each delta of a long reply costs more than reading it, so they are let gather."""
+    stream, reads = response.content, 0
+    while chunk := await stream.readany():
+        yield chunk
+        reads += 1
+        line = response.connection and response.connection.transport
+        if line and reads > _READS_AT_ONCE and not stream.is_eof():
+            line.pause_reading()
+            await asyncio.sleep(_GATHERING_SECONDS)
+            line.resume_reading()
 
 
 def _json_or_text(body: bytes) -> object:

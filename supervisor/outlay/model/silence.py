@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from types import TracebackType
 from typing import Self
 
-import aiohttp
 import anyio
 
 _SECOND_LOOK = 0.1
@@ -37,9 +36,9 @@ class Silence:
         if self._scope.__exit__(kind, error, trace):
             raise TimeoutError
 
-    async def during(self, stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    async def during(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         self._heard = self._loop.time()
-        while chunk := await stream.readany():
+        async for chunk in chunks:
             self._heard = self._loop.time()
             yield chunk
 

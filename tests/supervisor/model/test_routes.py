@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import os
 import time
 from unittest import mock
@@ -82,6 +83,17 @@ async def cut_refusal(request):
     return response
 
 
+async def trickle(request):
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    deltas = [{"type": "text_delta", "text": f"{n} "} for n in range(60)]
+    events = [{"type": "content_block_delta", "index": 0, "delta": delta} for delta in deltas]
+    for event in [*events, {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}]:
+        await response.write(f"data: {json.dumps(event)}\n\n".encode())
+        await asyncio.sleep(0.001)
+    return response
+
+
 def moved(request):
     there = request.path == "/new"
     return (
@@ -96,6 +108,7 @@ def moved(request):
     [
         compressed,
         moved,
+        trickle,
         cut_refusal,
         lambda _: web.Response(status=429, headers={"Retry-After": "7", "Request-Id": "r"}),
         lambda _: web.json_response({"error": {"message": "No."}}, status=400),
@@ -140,6 +153,6 @@ async def test_what_came_while_the_process_stood_still_is_no_silence():
 
     with pytest.raises(TimeoutError), Silence(0.05) as quiet:
         asyncio.get_running_loop().call_soon(wake)
-        async for chunk in quiet.during(stream):
+        async for chunk in quiet.during(stream.iter_any()):
             heard.append(chunk)
     assert heard == [b"in time"]
