@@ -24,7 +24,8 @@ for _module in (runs, records, report, people, tenants, serve, worker):
 
 def main() -> None:
     # The SDK's import alone makes 200,000 objects, which the default would scan over and over.
-    gc.set_threshold(20_000)
+    # Older objects are still looked at often, or a server would keep ended runs for long.
+    gc.set_threshold(20_000, 1, 1)
     try:
         code = outlay(standalone_mode=False, prog_name="outlay")
         sys.stdout.flush()
