@@ -9,6 +9,7 @@ from anyio.abc import ByteStream
 from outlay_protocol.errors import Disconnected
 from outlay_protocol.framing import FrameReader, frame
 from outlay_protocol.messages import FromWorker, Message, ToWorker
+from outlay_protocol.pulse import Pulse
 
 CAPACITY = 16
 _GONE = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError)
@@ -65,37 +66,28 @@ class Queue(Generic[T]):
     def __init__(self, capacity: int = CAPACITY) -> None:
         self._items: deque[T] = deque()
         self._capacity, self._closed = capacity, False
-        self._changed: anyio.Event | None = None
+        self._changed = Pulse()
 
     async def put(self, item: T) -> None:
         while len(self._items) >= self._capacity and not self._closed:
-            await self._next_change().wait()
+            await self._changed.next().wait()
         if self._closed:
             raise Disconnected
         self._items.append(item)
-        self._announce()
+        self._changed.send()
 
     async def get(self) -> T:
         """What was put before it closed can still be got."""
         while not self._items:
             if self._closed:
                 raise Disconnected
-            await self._next_change().wait()
-        self._announce()
+            await self._changed.next().wait()
+        self._changed.send()
         return self._items.popleft()
 
     def close(self) -> None:
         self._closed = True
-        self._announce()
-
-    def _next_change(self) -> anyio.Event:
-        self._changed = self._changed or anyio.Event()
-        return self._changed
-
-    def _announce(self) -> None:
-        if self._changed:
-            self._changed.set()
-            self._changed = None
+        self._changed.send()
 
 
 class MemoryMailbox(Generic[Outgoing, Incoming]):

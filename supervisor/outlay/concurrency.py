@@ -1,6 +1,6 @@
-"""Small things that anyio lacks."""
+"""A task group whose errors can be caught by type."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import anyio
@@ -18,23 +18,3 @@ async def task_group() -> AsyncIterator[TaskGroup]:
         if any(type(error) is not type(first) for error in errors.exceptions):
             raise
         raise first from first.__cause__
-
-
-class Pulse:
-    """Wakes those who wait for a condition, each time that it may have changed."""
-
-    def __init__(self) -> None:
-        self._next: anyio.Event | None = None
-
-    def send(self) -> None:
-        if self._next:
-            self._next.set()
-            self._next = None
-
-    def next(self) -> anyio.Event:
-        self._next = self._next or anyio.Event()
-        return self._next
-
-    async def until(self, holds: Callable[[], object]) -> None:
-        while not holds():
-            await self.next().wait()

@@ -9,7 +9,7 @@ from anyio.abc import ByteStream
 
 from outlay.cluster.connection import RETRY_SECONDS, Connection, Unreachable
 from outlay.cluster.messages import Ack, End, Packet
-from outlay.concurrency import Pulse
+from outlay_protocol.pulse import Pulse
 
 _LARGEST_PACKET = 2**18
 _PACKET_OVERHEAD = 64

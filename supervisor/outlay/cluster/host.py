@@ -31,7 +31,7 @@ from outlay.cluster.messages import (
 )
 from outlay.cluster.relay import Relay, unfit_workspace
 from outlay.cluster.work_queue import WorkQueue
-from outlay.concurrency import Pulse, task_group
+from outlay.concurrency import task_group
 from outlay.guards.permissions import SHELL
 from outlay.model.redaction import Redactor
 from outlay.pool import toolset
@@ -42,6 +42,7 @@ from outlay.pool.processes import Processes, ProcessLink
 from outlay_protocol.budget import LARGEST_COUNT, require_positive
 from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.messages import VERSION
+from outlay_protocol.pulse import Pulse
 from outlay_protocol.text import one_line, printable
 from outlay_workers.bubblewrap import find_bubblewrap
 from outlay_workers.credentials import TENANTS_MARK

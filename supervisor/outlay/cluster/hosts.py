@@ -10,10 +10,10 @@ from outlay.cluster import work_queue
 from outlay.cluster.connection import RETRY_SECONDS, Connection, Unreachable
 from outlay.cluster.host_link import HostLink
 from outlay.cluster.messages import WANTED, Accepted, Claim, Offer, Ticket, Wanted, faces
-from outlay.concurrency import Pulse
 from outlay.pool.fair_share import FairShare, Holder
 from outlay.pool.link import Link, WorkerUnavailable, until_ready
 from outlay_protocol.messages import VERSION, ToolSpec
+from outlay_protocol.pulse import Pulse
 from outlay_protocol.text import one_line
 
 _ROUND_SECONDS = 1.0

@@ -14,7 +14,7 @@ import anyio
 from outlay.cluster.account import Account
 from outlay.cluster.accounts import Accounts
 from outlay.cluster.connection import RETRY_SECONDS, Connection, Unreachable
-from outlay.concurrency import Pulse, task_group
+from outlay.concurrency import task_group
 from outlay.engine.books.stops import Fatal
 from outlay.errors import Busy
 from outlay.money.caps import Grant, Period, Tenant, check_cap
@@ -22,6 +22,7 @@ from outlay.spec.settings import DEFAULT_TENANT
 from outlay.store.tenants import Tenants
 from outlay_protocol.budget import NANO, nano_dollars
 from outlay_protocol.errors import UsageError
+from outlay_protocol.pulse import Pulse
 
 _FAREWELL_SECONDS = 3.0
 _LEASES_A_HOLD = 2

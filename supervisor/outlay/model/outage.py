@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import anyio
 
-from outlay.concurrency import Pulse
 from outlay.model.failures import Failure
 from outlay.model.reply import Reply
+from outlay_protocol.pulse import Pulse
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 30.0
 _PROBE_PATIENCE = 60.0

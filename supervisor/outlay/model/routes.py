@@ -40,7 +40,9 @@ def route_for(client: Any, *, own: bool, on_asyncio: bool) -> Route:
     if type(client) is not anthropic.AsyncAnthropic or client.middleware:
         return AsMessages(client)
     url, proxies = client.base_url, urllib.request.getproxies()
-    proxied = proxies.keys() & {url.scheme, "all"} and not urllib.request.proxy_bypass(url.host)
+    # Libraries read the finer points of `no_proxy` differently, so only a host's own name counts.
+    exempt = url.host in map(str.strip, proxies.get("no", "").split(","))
+    proxied = proxies.keys() & {url.scheme, "all"} and not exempt
     plain = not (proxied or url.userinfo or url.query or client.credentials)
     return Direct(client) if own and on_asyncio and plain else AsBytes(client)
 

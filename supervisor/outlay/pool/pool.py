@@ -6,9 +6,9 @@ from typing import Protocol
 import anyio
 from anyio.abc import TaskGroup
 
-from outlay.concurrency import Pulse
 from outlay.pool.fair_share import FairShare, Holder
 from outlay.pool.link import Link, Transport, WorkerUnavailable
+from outlay_protocol.pulse import Pulse
 
 _SPARES = 1
 """With one always warm, a killed process's successor is at work at once."""

@@ -9,7 +9,7 @@ from typing import Self
 
 import anyio
 
-from outlay.concurrency import Pulse, task_group
+from outlay.concurrency import task_group
 from outlay.engine.books.stops import Stop
 from outlay.engine.run import recovery
 from outlay.engine.run.outcome import unrecorded
@@ -21,6 +21,7 @@ from outlay.spec.settings import Options
 from outlay.store.journal import Journal
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import OutlayError
+from outlay_protocol.pulse import Pulse
 
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 5.0

@@ -25,7 +25,7 @@ from outlay.store.journal import Journal
 from outlay.store.run_log import RunLog
 from outlay.telemetry.providers import Telemetry
 from outlay.telemetry.spans import RunTrace, ids_of, start_root
-from outlay_protocol.budget import Budget
+from outlay_protocol.budget import Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
 
@@ -47,13 +47,14 @@ class Intake:
     service_name: str | None
     suspensions: Suspensions = field(default_factory=Suspensions)
 
-    def check(self, task: str, budget: Budget, options: Options) -> Settings:
+    def check(self, task: str, budget: Budget, options: Options) -> tuple[Settings, Code, Limits]:
         if not isinstance(budget, Budget):
             raise UsageError(f"The budget must be a Budget, such as Budget(usd=1), not {budget!r}.")
         settings = self._with_masked_checks(self.settings.updated(options))
-        self._check_settings(settings, Code.among(self.options | options))
-        preflight.check_budget(task, budget, settings, self.tools, self.services)
-        return settings
+        self._check_settings(settings, code := Code.among(self.options | options))
+        limits = preflight.limits(budget, settings, self.services)
+        preflight.check_budget(task, limits, settings, self.tools, self.services)
+        return settings, code, limits
 
     async def start(
         self, owner: str, task: str, budget: Budget, tenant: str, key: str | None, options: Options
@@ -61,18 +62,16 @@ class Intake:
         task = check_text("task", task)
         if not isinstance(tenant, str) or not isinstance(key, str | None):
             raise UsageError("tenant and idempotency_key must be strings: pass each to str().")
-        settings = self.check(task, budget, options)
+        settings, code, limits = self.check(task, budget, options)
         if self.shared_tenants:
             await self.shared_tenants.admit(tenant)
         root = start_root(self.telemetry.tracer)
         terms = task, tenant, budget, settings, self.tools
-        limits = preflight.limits(budget, settings, self.services)
         started = events.RunStarted(
             secrets.token_hex(6), *terms, *ids_of(root), limits, seq=1, at=time.time()
         )
         started, log = await self.journal.create(started, owner, self.service_name, key)
-        recorder = self._recorder(RunState(started), log, root)
-        return self._run(recorder, Code.among(self.options | options))
+        return self._run(self._recorder(RunState(started), log, root), code)
 
     async def reopen(self, state: RunState, totals: Totals, options: Options) -> Run:
         """The run must have been claimed. One that is complete comes back as it is."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from outlay.concurrency import Pulse
 from outlay.errors import Conflict
 from outlay.model.redaction import Redactor
 from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.commands import Command, Decide
 from outlay.store.database import Database
+from outlay_protocol.pulse import Pulse
 
 
 class Mail:

@@ -12,17 +12,17 @@ An account may have any number of holds open.
 import math
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 import anyio.lowlevel
 
 from outlay import events
-from outlay.concurrency import Pulse
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal
 from outlay.money.caps import Grant
 from outlay_protocol.budget import NOTHING, Amount
+from outlay_protocol.pulse import Pulse
 
 
 class SharedCaps(Protocol):
@@ -44,36 +44,44 @@ class Meter:
         self.changed = Pulse()
         self.cap_left: float = math.inf
         """The nano-dollars left of the tenant's cap, as last heard."""
+        self.overrun: str | None = None
+        """What is wrong, once a call has cost more than was held for it."""
 
-    @contextmanager
-    def promise(self, amount: Amount) -> Iterator[None]:
-        self.promised += amount
-        try:
-            yield
-        finally:
+    def promise(self, amount: Amount) -> ExitStack:
+        """It lasts until what is returned is closed."""
+
+        def end() -> None:
             self.promised -= amount
             self.changed.send()
+
+        self.promised += amount
+        (promise := ExitStack()).callback(end)
+        return promise
 
     @contextmanager
     def open(self, most: Amount, waiting: Callable[[], None] = lambda: None) -> Iterator["Hold"]:
         """The run must have room for `most`. `waiting` is called if a cap is out of reach.
 
-        Raises `Fatal` on leaving if the call cost more than was held.
+        Raises `Fatal` once any call has cost more than was held, even one that was cancelled.
         """
-        hold = Hold(self, most, waiting)
+        self._stop_if_overrun()
+        hold = Hold(self, self.promise(most), waiting)
         try:
             yield hold
         finally:
             hold.close()
-        hold.check_bound()
+        self._stop_if_overrun()
+
+    def _stop_if_overrun(self) -> None:
+        if self.overrun:
+            raise Fatal(self.overrun)
 
 
 class Hold:
-    def __init__(self, meter: Meter, most: Amount, waiting: Callable[[], None]) -> None:
+    def __init__(self, meter: Meter, promise: ExitStack, waiting: Callable[[], None]) -> None:
         self._meter, self._recorder, self._waiting = meter, meter.recorder, waiting
         self._tenant = meter.recorder.state.tenant
-        self._promised = most
-        meter.promised += most
+        self._promise = promise
         self._shared_as: str | None = None
         self._reserved_as: str | None = None
         self._call: events.ModelCalled | None = None
@@ -100,7 +108,7 @@ class Hold:
     async def place(self, call: events.ModelCalled) -> bool:
         """Put the hold on record. False if the call may not leave: a cap has just been set."""
         call.reserved, self._reserved_as = self._reserved_as, None
-        self._end_promise()
+        self._promise.close()
         self._call = self._recorder.emit(call)
         await self._recorder.commit()
         await anyio.lowlevel.checkpoint_if_cancelled()
@@ -108,24 +116,22 @@ class Hold:
 
     def settle(self, reply: events.ModelReplied) -> None:
         self._recorder.emit(reply)
-        self._cost = reply.cost
-        self._meter.cap_left -= reply.cost.nano_usd
+        self._cost = cost = reply.cost
+        self._meter.cap_left -= cost.nano_usd
+        if self._call and (part := (held := self._call.held).lacks(cost)):
+            self._meter.overrun = (
+                f"The server reported more {part} than the most that the call should have cost"
+                f" (${cost.usd:.4f} and {cost.tokens} tokens against ${held.usd:.4f} and"
+                f" {held.tokens}), so the budget can't be kept: check the server."
+            )
 
     def close(self) -> None:
         """A hold that was placed and never settled is charged in full."""
         if self._call and self._cost is None:
             self.settle(_lost(self._call, "The call ended with no word of its cost."))
         self._release((self._cost or NOTHING).nano_usd)
-        self._end_promise()
-
-    def check_bound(self) -> None:
-        if self._call and self._cost and (part := self._call.held.lacks(self._cost)):
-            cost, held = self._cost, self._call.held
-            raise Fatal(
-                f"The server reported more {part} than the most that the call should have cost"
-                f" (${cost.usd:.4f} and {cost.tokens} tokens against ${held.usd:.4f} and"
-                f" {held.tokens}), so the budget can't be kept: check the server."
-            )
+        self._promise.close()
+        self._meter.changed.send()
 
     def _release(self, cost: int) -> None:
         if self._meter.shared and self._shared_as:
@@ -133,11 +139,6 @@ class Hold:
         if self._reserved_as:
             self._recorder.log.release(self._reserved_as)
         self._shared_as = self._reserved_as = None
-
-    def _end_promise(self) -> None:
-        self._meter.promised -= self._promised
-        self._promised = NOTHING
-        self._meter.changed.send()
 
 
 def forfeit_holds(recorder: Recorder) -> None:

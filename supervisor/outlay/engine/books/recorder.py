@@ -8,12 +8,12 @@ from typing import TypeVar
 import anyio
 
 from outlay import events
-from outlay.concurrency import Pulse
 from outlay.engine.books.clock import Clock
 from outlay.model.redaction import Redactor
 from outlay.money.caps import WARN_AT
 from outlay.state.run import RunState
 from outlay.store.run_log import RunLog
+from outlay_protocol.pulse import Pulse
 
 E = TypeVar("E", bound=events.AnyEvent)
 Listener = Callable[[events.AnyEvent], None]

@@ -2,7 +2,10 @@
 
 import itertools
 
+import anyio.lowlevel
+
 from outlay import events
+from outlay.engine.books.controls import Controls
 from outlay.engine.books.ending import dismiss
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop, why_it_stopped
@@ -54,7 +57,7 @@ class Closing:
         if state.settings.output_schema and not ending.stop:
             ending.stop = Stop(closed.stop_reason, closed.error)
 
-    async def verify_and_repair(self, ending: Ending) -> None:
+    async def verify_and_repair(self, ending: Ending, controls: Controls) -> None:
         """An instruction that came too late for the answer is carried out as a repair."""
         state = self._state
         answer = ending.answer = ending.answer or prompts.results(state.plan)
@@ -64,6 +67,8 @@ class Closing:
             if job.id not in state.workers and not state.has_unheard_instruction:
                 verdict = await self._verification.verify_answer(answer, verifier)
                 ending.verified = verdict.passed
+                await controls.collect_mail()
+                await anyio.lowlevel.checkpoint_if_cancelled()
                 if verdict.passed is False:
                     fault = verdict.reason
                 elif not state.has_unheard_instruction:

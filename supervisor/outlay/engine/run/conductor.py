@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import anyio
-import anyio.lowlevel
 
 from outlay.concurrency import task_group
 from outlay.engine.books.controls import Controls
@@ -79,12 +78,8 @@ class Conductor:
         ending.stop = self.subtasks.why_short()
         if not (ending.stop and state.stands_still):
             await self.closing.write_answer(ending)
-        while not ending.stop:
-            await self.closing.verify_and_repair(ending)
-            await self.controls.collect_mail()
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            if not state.has_unheard_instruction:
-                return
+        if not ending.stop:
+            await self.closing.verify_and_repair(ending, self.controls)
 
 
 def _first(errors: BaseExceptionGroup[E]) -> E:

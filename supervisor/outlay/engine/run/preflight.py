@@ -49,7 +49,7 @@ def limits(budget: Budget, settings: Settings, services: Services) -> Limits:
 
 
 def check_budget(
-    task: str, budget: Budget, settings: Settings, tools: list[ToolSpec], services: Services
+    task: str, limits: Limits, settings: Settings, tools: list[ToolSpec], services: Services
 ) -> None:
     """The budget must buy at least one call of a worker that takes the whole task."""
     agent, offered = agents_for(settings)["worker"], Permissions(settings).offered(tools)
@@ -59,6 +59,6 @@ def check_budget(
     tariff = services.gateway.tariffs(settings.price_of)(model)
     cost = tariff.worst(prompt, policy.LEAST_OUTPUT, caching=True)
     least = Amount(cost, prompt + policy.LEAST_OUTPUT).scaled(1 / (1 - policy.LARGEST_RESERVE))
-    if part := limits(budget, settings, services).amount.lacks(least):
+    if part := limits.amount.lacks(least):
         needed = f"--usd {least.usd + 0.0005:.3f}" if part == "usd" else f"--tokens {least.tokens}"
         raise UsageError(f"The budget doesn't cover one call of {model}: give at least {needed}.")

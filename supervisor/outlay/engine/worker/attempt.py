@@ -10,7 +10,6 @@ import anyio
 import anyio.lowlevel
 
 from outlay import events
-from outlay.concurrency import Pulse
 from outlay.engine.books.meter import Hold, Meter
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal, Stop
@@ -23,6 +22,7 @@ from outlay.money.policy import Appetite
 from outlay.money.prices import Usage
 from outlay.money.quote import Quote
 from outlay_protocol.budget import NOTHING, Amount
+from outlay_protocol.pulse import Pulse
 
 if TYPE_CHECKING:
     from outlay.model.gateway import Gateway

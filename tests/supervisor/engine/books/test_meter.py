@@ -87,3 +87,15 @@ async def test_a_cost_above_the_hold_is_recorded_and_ends_the_spending():
         with pytest.raises(Fatal, match="reported more usd"):
             await pay(meter, CENT, 2 * CENT)
     assert meter.recorder.state.ledger.run.spent == Amount(2 * CENT)
+
+
+async def test_so_does_one_for_a_call_that_was_cancelled():
+    async with Journal(":memory:") as journal, metering(journal) as meter:
+        with anyio.CancelScope() as call, meter.open(Amount(CENT)) as hold:
+            await hold.place(events.ModelCalled(RUN, 1, "work", "any", 1, Amount(CENT)))
+            hold.settle(events.ModelReplied(RUN, meter.recorder.state.seq, Amount(2 * CENT)))
+            call.cancel()
+            await anyio.sleep(1)
+        with pytest.raises(Fatal, match="reported more usd"):
+            await pay(meter, CENT, CENT)
+    assert meter.recorder.state.ledger.run.spent == Amount(2 * CENT)
