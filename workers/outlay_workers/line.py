@@ -11,11 +11,29 @@ from outlay_protocol.mailbox import Queue, WorkerEnd
 from outlay_protocol.messages import FromWorker, Halt, ToWorker
 
 
-class Line(anyio.AsyncContextManagerMixin):
-    """Always listening: `Halt` or a lost supervisor ends the `async with`, even in mid-tool."""
+class Line:
+    """Enough for a task, which its supervisor can cancel."""
 
     def __init__(self, mailbox: WorkerEnd) -> None:
         self._mailbox = mailbox
+
+    async def tell(self, message: FromWorker) -> None:
+        with contextlib.suppress(Disconnected):  # Listening finds that out too.
+            await self._mailbox.send(message)
+
+    async def next_order(self) -> ToWorker:
+        return await self._mailbox.receive()
+
+    async def ask(self, message: FromWorker) -> ToWorker:
+        await self.tell(message)
+        return await self.next_order()
+
+
+class WatchedLine(Line, anyio.AsyncContextManagerMixin):
+    """Always listening: `Halt` or a lost supervisor ends the `async with`, even in mid-tool."""
+
+    def __init__(self, mailbox: WorkerEnd) -> None:
+        super().__init__(mailbox)
         self._orders = Queue[ToWorker](1)
 
     @contextlib.asynccontextmanager
@@ -25,16 +43,8 @@ class Line(anyio.AsyncContextManagerMixin):
             yield self
             self._group.cancel_scope.cancel()
 
-    async def tell(self, message: FromWorker) -> None:
-        with contextlib.suppress(Disconnected):  # The listener finds that out too.
-            await self._mailbox.send(message)
-
     async def next_order(self) -> ToWorker:
         return await self._orders.get()
-
-    async def ask(self, message: FromWorker) -> ToWorker:
-        await self.tell(message)
-        return await self.next_order()
 
     async def _listen(self) -> None:
         with contextlib.suppress(Disconnected):

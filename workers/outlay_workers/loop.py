@@ -25,23 +25,27 @@ from outlay_protocol.messages import (
     ToWorker,
 )
 from outlay_workers.contract import ToolContext
-from outlay_workers.line import Line
+from outlay_workers.line import Line, WatchedLine
 from outlay_workers.toolbox import Toolbox
 from outlay_workers.tools import AnyTool
 
 
 async def serve(mailbox: WorkerEnd, tools: Mapping[str, AnyTool]) -> None:
     """Take one assignment after another, until halted or cut off."""
-    async with Line(mailbox) as line:
-        order = await line.ask(Ready())
-        while isinstance(order, Assign):
-            context = ToolContext(Path(order.workspace), order.deadline, dict(order.seen))
-            # In a task, so that no context variable that a tool sets reaches the next run.
-            async with anyio.create_task_group() as apart:
-                working = apart.start_soon(work, line, Toolbox(tools, context))
-            if isinstance(order := working.return_value, Dismiss):
-                order = await line.next_order()
-        raise ProtocolError(f"{type(order).__name__} came out of turn")
+    async with WatchedLine(mailbox) as line:
+        await take_assignments(line, tools)
+
+
+async def take_assignments(line: Line, tools: Mapping[str, AnyTool]) -> None:
+    order = await line.ask(Ready())
+    while isinstance(order, Assign):
+        context = ToolContext(Path(order.workspace), order.deadline, dict(order.seen))
+        # In a task, so that no context variable that a tool sets reaches the next run.
+        async with anyio.create_task_group() as apart:
+            working = apart.start_soon(work, line, Toolbox(tools, context))
+        if isinstance(order := working.return_value, Dismiss):
+            order = await line.next_order()
+    raise ProtocolError(f"{type(order).__name__} came out of turn")
 
 
 async def work(line: Line, toolbox: Toolbox) -> ToWorker:

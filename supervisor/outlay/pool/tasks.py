@@ -6,9 +6,10 @@ import anyio
 from anyio.abc import TaskGroup
 
 from outlay.pool.fair_share import FairShare, Holder
-from outlay.pool.link import GRACE_SECONDS, Link, ask_to_halt, until_ready
+from outlay.pool.link import GRACE_SECONDS, Link, until_ready
 from outlay_protocol.mailbox import memory_pair
-from outlay_workers.loop import serve
+from outlay_workers.line import Line
+from outlay_workers.loop import take_assignments
 from outlay_workers.tools import AnyTool
 
 
@@ -24,7 +25,7 @@ class TaskLink:
     async def _live(self, tools: Mapping[str, AnyTool]) -> None:
         try:
             with self.scope:
-                await serve(self._far_end, tools)
+                await take_assignments(Line(self._far_end), tools)
         except Exception as error:  # It ends this task, as a crash ends a process.
             self._ending = repr(error)
         finally:
@@ -33,10 +34,9 @@ class TaskLink:
                 await self._far_end.aclose()
 
     async def kill(self) -> str:
-        with anyio.move_on_after(GRACE_SECONDS, shield=True):
-            await ask_to_halt(self.mailbox)
-            await self._ended.wait()
         self.scope.cancel()
+        with anyio.move_on_after(GRACE_SECONDS, shield=True):
+            await self._ended.wait()
         with anyio.CancelScope(shield=True):
             await self.mailbox.aclose()
         return self._ending

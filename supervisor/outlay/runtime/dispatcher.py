@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Self
 
 import anyio
+import sniffio
 
 from outlay.concurrency import task_group
 from outlay.engine.books.stops import Stop
@@ -39,7 +40,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         self._admitting = 0
         self._closing = False
         self._changed = Pulse()
-        self._delivering = anyio.Lock()
+        self._delivering, self._turnstile = anyio.Lock(), anyio.Lock()
         self._unreleased: set[str] = set()
         self._unresumable: set[str] = set()
 
@@ -47,6 +48,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         with self.journal.new_owner() as self._owner, self.intake.suspensions:
             async with task_group() as self._group:
+                self._group.start_soon(self.intake.flusher.keep_flushing, self._group)
                 await self._resume_own()
                 self._group.start_soon(self._keep_up)
                 yield self
@@ -98,6 +100,9 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
 
         async def attempt() -> Run | Exception:
             try:
+                # One at a time, or a burst would send nothing until all of it was ready to.
+                async with self._turnstile:
+                    pass
                 return await begin()
             except Exception as refusal:
                 return refusal
@@ -127,6 +132,8 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         return run
 
     async def _see_through(self, run: Run) -> None:
+        # As `anyio.run` does, and `asyncio.run` doesn't. Each turn would work it out 30 times.
+        sniffio.current_async_library_cvar.set(sniffio.current_async_library())
         try:
             result = await run._conduct(self._queue)
         except Exception as error:  # It must not take the other runs down, nor strand its caller.

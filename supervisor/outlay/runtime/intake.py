@@ -13,6 +13,7 @@ from opentelemetry.trace import INVALID_SPAN, Span
 from outlay import events
 from outlay.cluster.lease import Lease
 from outlay.engine.books.clock import Clock
+from outlay.engine.books.flusher import Flusher
 from outlay.engine.books.recorder import Listener, Recorder
 from outlay.engine.books.suspensions import Suspensions
 from outlay.engine.run import preflight, recovery
@@ -46,6 +47,7 @@ class Intake:
     options: Options
     service_name: str | None
     suspensions: Suspensions = field(default_factory=Suspensions)
+    flusher: Flusher = field(default_factory=Flusher)
 
     def check(self, task: str, budget: Budget, options: Options) -> tuple[Settings, Code, Limits]:
         if not isinstance(budget, Budget):
@@ -124,7 +126,7 @@ class Intake:
             provider = self.services.gateway.provider
             listeners.append(RunTrace(self.telemetry.tracer, root, state, provider))
         clock = Clock(state.elapsed, self.suspensions.seconds)
-        return Recorder(state, log, self.journal.redactor, clock, listeners)
+        return Recorder(state, log, self.journal.redactor, clock, listeners, self.flusher.note)
 
     def _run(self, recorder: Recorder, code: Code, start_after: float = 0.0) -> Run:
         conductor = conductor_for(recorder, self.services, code)

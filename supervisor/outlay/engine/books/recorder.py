@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import anyio
-
 from outlay import events
 from outlay.engine.books.clock import Clock
 from outlay.model.redaction import Redactor
@@ -18,7 +16,6 @@ from outlay_protocol.pulse import Pulse
 E = TypeVar("E", bound=events.AnyEvent)
 Listener = Callable[[events.AnyEvent], None]
 
-_COMMIT_DELAY = 0.2
 _log = logging.getLogger("outlay")
 
 
@@ -30,9 +27,10 @@ class Recorder:
         redactor: Redactor,
         clock: Clock,
         listeners: Sequence[Listener] = (),
+        on_change: Callable[["Recorder"], None] = lambda _: None,
     ) -> None:
         self.state, self.log, self.clock = state, log, clock
-        self.redactor, self._listeners = redactor, listeners
+        self.redactor, self._listeners, self._on_change = redactor, listeners, on_change
         self.changed = Pulse()
         self.committed = Pulse()
 
@@ -48,6 +46,7 @@ class Recorder:
             except Exception:
                 _log.exception("Telemetry failed on a %s event", event.type)
         self.changed.send()
+        self._on_change(self)
         if isinstance(event, events.ModelReplied) and not self.state.warned:
             self._warn_if_near_limit()
         return event
@@ -58,15 +57,6 @@ class Recorder:
             self.log.tenant_warning = None
             self.emit(events.Alert("tenant", "warning", warning))
         self.committed.send()
-
-    async def keep_committing(self) -> None:
-        """Store the events that nothing has had to wait for."""
-        while True:
-            await self.changed.until(lambda: self.log.submitted < self.log.appended)
-            behind = self.log.appended
-            await anyio.sleep(_COMMIT_DELAY)
-            if self.log.submitted < behind:
-                await self.commit()
 
     def _warn_if_near_limit(self) -> None:
         run = self.state.ledger.run

@@ -41,7 +41,6 @@ class Conductor:
         try:
             with controls.scope:
                 async with task_group() as group:
-                    group.start_soon(recorder.keep_committing)
                     group.start_soon(recorder.clock.keep_time)
                     await anyio.sleep(start_after)
                     await queue.acquire(holder)

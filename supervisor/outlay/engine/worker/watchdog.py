@@ -18,9 +18,6 @@ from outlay_workers.toolbox import Toolbox
 
 Report = Callable[[Cleared, Envelope, dict[str, str]], None]
 
-_QUICK_SECONDS = 0.003
-"""Reads that end within this are stored with the next call's hold, which saves a commit."""
-
 
 class Watchdog:
     def __init__(
@@ -56,11 +53,6 @@ class Watchdog:
         began = anyio.current_time() - self._suspended()
         try:
             await self._slot.send(Proceed(list(running)))
-            with anyio.move_on_after(_QUICK_SECONDS):
-                while running:
-                    await self._take_result(running)
-            if running:
-                await self._commit(durable=False)
             while running:
                 first = min(running.values(), key=lambda each: each.tool.timeout)
                 asleep = self._suspended()
