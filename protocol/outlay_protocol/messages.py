@@ -19,9 +19,11 @@ from typing import Any, Literal
 
 import msgspec
 
-VERSION = 1
+VERSION = 2
 
 Effect = Literal["read", "write", "irreversible"]
+Confinement = Literal["sandboxed", "unsandboxed", "no_sandbox"]
+"""A command is `unsandboxed` at the model's wish, and has `no_sandbox` on a machine without one."""
 
 
 class ToolSource(msgspec.Struct, frozen=True):
@@ -55,6 +57,22 @@ class FileChange(msgspec.Struct, frozen=True):
     after: bytes | None
 
 
+class Access(msgspec.Struct, frozen=True, kw_only=True):
+    """What a run's settings let the built-in tools reach."""
+
+    run: str = ""
+    expose: list[str] = []
+    unseen: dict[str, list[str]] = {}
+    """By tool, the patterns of the paths that it must leave out."""
+
+
+class Shields(msgspec.Struct, frozen=True):
+    """The paths that a sandboxed command must not read, or not change. They are absolute."""
+
+    hidden: list[bytes] = []
+    read_only: list[bytes] = []
+
+
 class Call(msgspec.Struct, frozen=True):
     id: str
     tool: str
@@ -78,6 +96,8 @@ class Intent(msgspec.Struct, frozen=True):
     """It only fetches more of an earlier result, so it changes nothing."""
     refusal: str | None = None
     """The result, if the call must not run."""
+    confinement: Confinement | None = None
+    """For a command."""
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
@@ -108,6 +128,7 @@ class Assign(Message, frozen=True):
     deadline: float
     """Unix time."""
     seen: dict[str, str] = {}
+    access: Access = Access()
 
 
 class Act(Message, frozen=True):
@@ -116,6 +137,8 @@ class Act(Message, frozen=True):
 
 class Proceed(Message, frozen=True):
     call_ids: list[str]
+    shields: Shields | None = None
+    """Given once the workspace has been snapshotted for this call."""
 
 
 class Dismiss(Message, frozen=True):

@@ -17,6 +17,7 @@ StopReason = Literal[
     "tenant",
     "stuck",
     "unverified",
+    "blocked",
     "refusal",
     "error",
     "approval",
@@ -77,6 +78,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     verified: bool | None = None
     """None when no check could run."""
     spent: Spent
+    verifying: Quantity = Quantity()
+    """The part of `spent` that went on verifiers."""
     subtasks: list[SubtaskResult] = []
     output: Any = None
     """The answer as the type that the run was asked for."""

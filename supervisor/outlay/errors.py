@@ -11,6 +11,15 @@ class Conflict(UsageError):
     """The run or request is not in a state that allows this."""
 
 
+class InTheWay(OutlayError):
+    """An undo would lose something, and so has changed nothing."""
+
+    def __init__(self, obstacles: dict[str, str]) -> None:
+        super().__init__(f"Nothing was undone, because of {', '.join(obstacles)}.")
+        self.obstacles = obstacles
+        """Each path, with the reason."""
+
+
 class Busy(OutlayError):
     """Refused for now: the queue is full, or the tenant is at a limit."""
 

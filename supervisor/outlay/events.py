@@ -3,6 +3,7 @@ a field may be added with a default, but renaming or removing one needs a migrat
 """
 
 import re
+import stat
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -86,6 +87,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     tools: list[str] | None = None
     call_id: str | None = None
     """The parent's `delegate` call that it answers."""
+    judges: dict[str, int] = {}
+    """For a verifier of subtasks, which of each one's claims it looks at."""
 
 
 class Planned(Event):
@@ -120,6 +123,67 @@ class Checked(Event):
     subject: str | None
     """The subtask, or None for the final answer."""
     passed: bool | None
+    reason: str
+
+
+class Surveyed(Event):
+    """What workers are told of the workspace, found before anything is spent."""
+
+    sandboxed: bool
+    conventions: str = ""
+    """From its AGENTS.md. It is in the system prompt, and so may not change during the run."""
+
+
+class Tried(Event):
+    """A check command has been run before the work."""
+
+    command: str
+    outcome: str
+    output: str
+
+
+class Version(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """A file, link or folder as it once was. Its content is in the snapshots, not here."""
+
+    mode: int
+    """As `stat` gives it: the type and the permissions."""
+    id: str = ""
+    """Git's name for the content. A link's content is its target."""
+    size: int = 0
+    kept: bool = True
+    """False for content that was too large to store, or secret."""
+
+    @property
+    def substance(self) -> tuple[int, str]:
+        return stat.S_IFMT(self.mode), self.id
+
+
+class Change(msgspec.Struct, frozen=True, gc=False):
+    """None means that there is nothing at the path."""
+
+    path: str
+    """Relative to the workspace. A byte that isn't UTF-8 is a NUL and two hex digits."""
+    before: Version | None
+    after: Version | None
+
+
+class Changed(Event):
+    """Snapshots show what a command, a check or a user's tool did to the workspace."""
+
+    changes: list[Change]
+    workers: list[str]
+    """Those that had such a call under way."""
+
+
+class Undone(Event):
+    """These paths are as they were before the run."""
+
+    paths: list[str]
+
+
+class Uncovered(Event):
+    """The workspace can't be snapshotted, so sandboxed commands may only read it."""
+
     reason: str
 
 
@@ -169,8 +233,9 @@ class CancelAsked(WorkerEvent):
 
 
 class Waiting(WorkerEvent):
-    on: Literal["budget", "room", "tenant", "child", "person", "host", "model"]
-    """`room` is for other calls' holds to end, and `model` for an outage to."""
+    on: Literal["budget", "room", "tenant", "child", "person", "host", "model", "workspace"]
+    """`room` is for other calls' holds to end, and `model` for an outage to, and `workspace` for
+    another run's command to."""
     reason: str | None = None
 
 
@@ -230,10 +295,13 @@ class ToolStarted(WorkerEvent):
     counted: bool
     """It uses up one of the budget's tool calls."""
     change: FileChange | None = None
+    """Only in runs of format 1, which kept the contents here."""
     fingerprint: str = ""
     """Equal for calls that mean the same."""
     polls: bool = False
     """Its tool may be called again and again, to wait for something."""
+    planned: list[Change] = []
+    """What a file tool is about to do: the folders that it makes, and then the file."""
 
 
 class ToolEnded(WorkerEvent):
@@ -286,6 +354,11 @@ AnyEvent = (
     | Hired
     | Steered
     | Checked
+    | Surveyed
+    | Tried
+    | Changed
+    | Undone
+    | Uncovered
     | Alert
     | Allocated
     | Borrowed

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from outlay_protocol.envelope import STALE, CallStatus
-from outlay_protocol.messages import FileChange
+from outlay_protocol.messages import Access, Confinement, FileChange, Shields
 
 
 @dataclass
@@ -19,6 +19,8 @@ class ToolContext:
     """The version of each file that this worker has read. It outlives the process."""
     preview: "Preview | None" = None
     """What this call was announced to do, and perhaps approved for."""
+    access: Access = field(default_factory=Access)
+    shields: Shields | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Preview:
     subject: str
     """What allow and deny rules are matched against."""
     change: FileChange | None = None
+    confinement: Confinement | None = None
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,8 @@ async def serve(mailbox: WorkerEnd, tools: Mapping[str, AnyTool]) -> None:
 async def take_assignments(line: Line, tools: Mapping[str, AnyTool]) -> None:
     order = await line.ask(Ready())
     while isinstance(order, Assign):
-        context = ToolContext(Path(order.workspace), order.deadline, dict(order.seen))
+        terms = Path(order.workspace), order.deadline, dict(order.seen)
+        context = ToolContext(*terms, access=order.access)
         # In a task, so that no context variable that a tool sets reaches the next run.
         async with anyio.create_task_group() as apart:
             working = apart.start_soon(work, line, Toolbox(tools, context))
@@ -61,7 +62,7 @@ async def work(line: Line, toolbox: Toolbox) -> ToWorker:
             if not isinstance(ruling, Proceed):
                 return ruling
             if len(ruling.call_ids) == 1:  # The usual case, and much cheaper without a task.
-                await run(*ruling.call_ids)
+                await line.tell(await toolbox.run(ruling.call_ids[0], ruling.shields))
             else:
                 await anyio.amap(run, ruling.call_ids)
     return order

@@ -14,7 +14,7 @@ import anyio.to_thread
 import msgspec
 
 from outlay_protocol.envelope import Envelope
-from outlay_protocol.messages import Call, Finished, Intent
+from outlay_protocol.messages import Call, Finished, Intent, Shields
 from outlay_protocol.text import well_formed
 from outlay_workers import replies
 from outlay_workers.contract import InvalidArguments, NotFound, Preview, ToolContext
@@ -50,13 +50,13 @@ class Toolbox:
         except Exception as error:
             return Intent(call.id, refusal=replies.raised(summary, error).encode())
 
-    async def run(self, call_id: str) -> Finished:
+    async def run(self, call_id: str, shields: Shields | None = None) -> Finished:
         """Run a prepared call. Its result comes whole or not at all."""
         call = self._prepared.pop(call_id)
         seen: dict[str, str] = {}
         if (whole := call.kept) is None:
             try:
-                whole = replies.returned(call.summary, await self._invoke(call, seen))
+                whole = replies.returned(call.summary, await self._invoke(call, seen, shields))
             except (Exception, SystemExit) as error:
                 whole = replies.raised(call.summary, error)
         self._context.seen.update(seen)
@@ -96,14 +96,18 @@ class Toolbox:
         subject = well_formed(preview.subject)
         if start:
             return Intent(call.id, f"{fingerprint}+{start}", subject, reads_on=True)
-        return Intent(call.id, fingerprint, subject, preview.change)
+        return Intent(
+            call.id, fingerprint, subject, preview.change, confinement=preview.confinement
+        )
 
-    async def _invoke(self, call: _Prepared, seen: dict[str, str]) -> Any:
+    async def _invoke(self, call: _Prepared, seen: dict[str, str], shields: Shields | None) -> Any:
         function = functools.partial(call.tool.function, **call.arguments)
         if call.tool.parameters.takes_context:
             # Writes land in `seen`, so that only what this call saw is reported.
             layered = cast(dict[str, str], ChainMap(seen, self._context.seen))
-            context = dataclasses.replace(self._context, seen=layered, preview=call.preview)
+            context = dataclasses.replace(
+                self._context, seen=layered, preview=call.preview, shields=shields
+            )
             function = functools.partial(function, context)
         value = await call_without_blocking(function)
         if isinstance(value, AsyncIterator):

@@ -79,7 +79,9 @@ class Attendant:
         return None
 
     async def _hear_signals(self, task_status: TaskStatus[None]) -> None:
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        heard = [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)]
+        with anyio.open_signal_receiver(*heard) as signals:
             task_status.started()
             async for _ in signals:
                 self._stop()

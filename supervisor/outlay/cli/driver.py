@@ -10,9 +10,11 @@ import msgspec
 
 from outlay.cli import launch, summary
 from outlay.cli.attendant import Attendant
+from outlay.cli.journal import run_named
 from outlay.cli.launch import Flags
 from outlay.cli.nats import nats_in
 from outlay.cli.output import console, plain, print_json, print_text, quiet_logs
+from outlay.cli.streams import task_with_input
 from outlay.runtime.run import Run
 from outlay.runtime.supervisor import Supervisor
 from outlay.spec.commands import check_text
@@ -26,8 +28,9 @@ EXIT_CODES = {"completed": 0, "failed": 1, "partial": 3, "waiting": 4, "cancelle
 
 
 def run(flags: Flags) -> int:
-    task, budget = check_text("task", flags["task"]), Budget(**launch.limits_in(flags))
+    budget = Budget(**launch.limits_in(flags))
     options, tenant = launch.options_in(flags), flags["tenant"] or DEFAULT_TENANT
+    task = check_text("task", task_with_input(flags["task"]))
     with _stdout_kept_for_the_answer():
         setup = {"tools": launch.tools_in(flags), "mcp": flags["mcp"], **options}
         setup["nats"] = nats_in(flags)
@@ -48,6 +51,7 @@ def resume(flags: Flags) -> int:
         else:
             tools = launch.saved_tools(state.tools, from_mcp=bool(mcp))
         setup = {"tools": tools, "mcp": mcp, "nats": nats_in(flags, state.settings.nats)}
+        setup["dir"] = state.settings.dir  # Where its MCP servers start.
         result = anyio.run(
             _drive, setup, lambda s: s.reopen(state.id, totals, **options), state.seq
         )
@@ -66,9 +70,9 @@ def demo(as_json: bool) -> int:
     return 0 if result and result.stop_reason == "stuck" else code
 
 
-async def _saved_state(run_id: str) -> RunState:
+async def _saved_state(name: str) -> RunState:
     async with Journal() as journal:
-        return await journal.state(run_id)
+        return await journal.state(await run_named(journal, name))
 
 
 async def _drive(

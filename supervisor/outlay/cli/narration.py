@@ -5,6 +5,7 @@ from typing import NamedTuple
 from outlay import events
 from outlay.cli.output import amount, dollars
 from outlay.engine.books.stops import EXPLANATIONS
+from outlay.state.changed_files import shown
 from outlay_protocol.budget import Budget
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.text import one_line
@@ -48,6 +49,14 @@ def _line(event: events.AnyEvent, budget: Budget) -> Line | None:
             return Line(f"{verb} {amount(event.amount, budget)}", "cyan", notable=False)
         case events.Waiting(on="model"):
             return Line(f"waits for the model. {event.reason}", "yellow")
+        case events.Waiting(on="workspace"):
+            return Line("waits for another run's command in this workspace", "yellow")
+        case events.Tried():
+            return Line(f"before the work, `{event.command}` {event.outcome}", "dim")
+        case events.Uncovered():
+            return Line(f"{event.reason} Sandboxed commands may only read it.", "yellow")
+        case events.Undone():
+            return Line(f"undone: {', '.join(map(shown, event.paths))}")
         case events.Waiting(on=on) if on not in ("child", "room"):
             return Line(f"waits for {'a ' * (on in ('person', 'host'))}{on}", "dim", on == "host")
         case events.ModelReplied() if event.unconfirmed:

@@ -98,4 +98,5 @@ def amount(moved: Amount, stated: Budget) -> str:
 def quiet_logs() -> None:
     """Warnings are shown from the run's events already, and a collector that is down is no news."""
     logging.getLogger("outlay").setLevel(logging.ERROR)
+    logging.getLogger("outlay.mcp").setLevel(logging.WARNING)  # These belong to no run.
     logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)

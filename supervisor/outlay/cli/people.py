@@ -1,12 +1,13 @@
 """The commands with which a person controls a run from another terminal, or later."""
 
 import json
+import re
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from outlay.cli import options
-from outlay.cli.journal import with_journal
+from outlay.cli.journal import run_named, with_journal
 from outlay.cli.records import run_argument
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import well_formed
@@ -31,17 +32,20 @@ async def cancel(journal: "Journal", run_id: str, worker: str | None) -> None:
 
 
 @click.command()
-@run_argument
-@click.argument("text")
+@click.argument("words", metavar="[RUN] TEXT", nargs=-1, required=True)
 @_one_worker
 @click.option("--interrupt", is_flag=True, help="Stop its tool calls first.")
 @with_journal
 async def steer(
-    journal: "Journal", run_id: str, text: str, worker: str | None, interrupt: bool
+    journal: "Journal", words: tuple[str, ...], worker: str | None, interrupt: bool
 ) -> None:
     """Give RUN's workers an instruction, at their next turn."""
     from outlay.runtime import control
 
+    *name, text = words
+    if len(name) > 1 or (not name and re.fullmatch("last|[0-9a-f]{12}", text)):
+        raise UsageError("Give the run if it isn't the last, then the instruction in quotes.")
+    run_id = await run_named(journal, name[0] if name else "last")
     await control.steer(journal, run_id, text, worker=worker, interrupt=interrupt)
     await _say_what_is_next(journal, run_id, "Sent.")
 

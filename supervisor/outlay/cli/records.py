@@ -13,7 +13,7 @@ from outlay_protocol.text import one_line, printable
 if TYPE_CHECKING:
     from outlay.store.journal import Journal
 
-run_argument = click.argument("run_id", metavar="RUN")
+run_argument = click.argument("run_id", metavar="[RUN]", default="last")
 
 
 @click.command()
@@ -65,33 +65,43 @@ async def show(journal: "Journal", run_id: str, full: bool, as_json: bool) -> No
 @run_argument
 @with_records
 async def diff(journal: "Journal", run_id: str) -> None:
-    """Print a patch of what RUN's file tools changed."""
+    """Print a patch of what RUN changed in its workspace."""
     from outlay.cli import output
-    from outlay.snapshots.diffs import patch, patch_text
+    from outlay.runtime import review
 
-    changes = (await journal.state(run_id)).files.changes
-    if sys.stdout.isatty():
-        output.print_diff(output.console(), patch_text(changes).removesuffix("\n"))
-    else:
-        sys.stdout.buffer.write(patch(changes))
+    for patch in await review.diff(journal, run_id, binary=not sys.stdout.isatty()):
+        if sys.stdout.isatty():
+            text = patch.decode(errors="backslashreplace")
+            output.print_diff(output.console(), text.removesuffix("\n"))
+        else:
+            sys.stdout.buffer.write(patch)
 
 
 @click.command()
 @run_argument
+@click.option(
+    "--keep", metavar="PATH", multiple=True, help="Leave this as it is, and undo the rest."
+)
 @with_records
-async def undo(journal: "Journal", run_id: str) -> int:
-    """Restore the files that RUN's file tools changed, except any edited since."""
-    from outlay.snapshots.undo import undo
+async def undo(journal: "Journal", run_id: str, keep: tuple[str, ...]) -> int:
+    """Take back all that RUN changed in its workspace or, if something is in the way, nothing."""
+    from outlay.errors import InTheWay
+    from outlay.runtime import review
 
-    async with journal.kept_still(run_id):
-        undone = undo(await journal.state(run_id))
-    for path in undone.restored:
-        click.echo(printable(f"Restored {path}"))
-    for path, reason in undone.refused.items():
-        click.echo(printable(f"Left {path} alone: {reason}"), err=True)
-    if not any(undone):
-        click.echo("There is nothing to undo.")
-    return int(bool(undone.refused))
+    def say(line: str) -> None:
+        click.echo(printable(line), err=True)
+
+    try:
+        restored = await review.undo(journal, run_id, keep, lambda: say("Waiting for another run."))
+    except InTheWay as refusal:
+        for path, reason in refusal.obstacles.items():
+            say(f"{path}: {reason}.")
+        say("Nothing was undone. To undo all but those, name each with --keep.")
+        return 1
+    click.echo(
+        "\n".join(printable(f"Restored {path}") for path in restored) or "No file needed restoring."
+    )
+    return 0
 
 
 @click.command()

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from outlay.cli import nats, options
+from outlay.cli.records import run_argument
 
 
 @click.command()
@@ -21,17 +22,21 @@ from outlay.cli import nats, options
 @nats.supervising
 @options.as_json
 def run(**flags: Any) -> int:
-    """Plan TASK, work on it within the budget, and print the answer."""
-    from outlay.cli import driver
+    """Plan TASK, work on it within the budget, and print the answer.
+
+    Piped text is added to TASK, or is the task if TASK is -.
+    """
+    from outlay.cli import driver, streams
     from outlay.cli.config import with_defaults
 
     if flags["no_plan"] and flags["plan"]:
         raise click.UsageError("--plan and --no-plan can't both be given.")
-    return driver.run(with_defaults(flags, run))
+    with streams.stderr_that_may_close():
+        return driver.run(with_defaults(flags, run))
 
 
 @click.command()
-@click.argument("run_id", metavar="RUN")
+@run_argument
 @options.limits
 @options.models
 @options.work
@@ -39,10 +44,11 @@ def run(**flags: Any) -> int:
 @options.as_json
 def resume(**flags: Any) -> int:
     """Carry on with RUN, with its saved settings. Limits that you give are new totals."""
-    from outlay.cli import driver
+    from outlay.cli import driver, streams
     from outlay.cli.config import with_standing_rules
 
-    return driver.resume(with_standing_rules(flags, run))
+    with streams.stderr_that_may_close():
+        return driver.resume(with_standing_rules(flags, run))
 
 
 @click.command()

@@ -16,11 +16,11 @@ from outlay.runtime.supervisor import Supervisor
 from outlay.service import server
 from outlay.service.limits import DEFAULT_MAXIMUM
 from outlay.spec.settings import DEFAULT_TENANT
-from outlay.store.home import home
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import printable
-from outlay_workers.bubblewrap import find_bubblewrap
+from outlay_workers.files.credentials import outlay_home
+from outlay_workers.sandbox.bubblewrap import find_bubblewrap
 
 _NAME = "serve"
 _CAPACITY = ("max_workers", "max_runs", "max_queued", "drain")
@@ -28,7 +28,7 @@ _NO_SANDBOX = "There is no sandbox (bubblewrap) here"
 
 
 def serve(flags: Flags) -> None:
-    workspaces = Path(flags["dir"] or home() / "workspaces").expanduser().resolve()
+    workspaces = Path(flags["dir"] or outlay_home() / "workspaces").expanduser().resolve()
     maximum, setup = _maximum(flags), _setup(flags)
     if not find_bubblewrap(workspaces) and not flags["unconfined"]:
         setup = _without_commands(setup)

@@ -1,5 +1,8 @@
 """What is said as a run starts, and as it ends."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -8,8 +11,12 @@ from outlay.cli.output import counted, dollars, duration, plain, status, table
 from outlay.guards.permissions import Permissions
 from outlay.money.ledger import Account
 from outlay.state.run import RunState
+from outlay.state.worker import WorkerState
 from outlay.telemetry.providers import exports, trace_link
+from outlay_protocol.budget import NOTHING, Amount
 from outlay_protocol.result import Result
+from outlay_protocol.text import one_line
+from outlay_workers.sandbox import bubblewrap
 
 
 def opening(out: Console, state: RunState, *, attended: bool) -> None:
@@ -20,7 +27,9 @@ def opening(out: Console, state: RunState, *, attended: bool) -> None:
     seconds = budget.deadline or state.limits.seconds - state.elapsed  # Unstated, it starts anew.
     limits = ", ".join([f"${budget.usd:g}", *stated, duration(seconds)])
     out.print(plain(f"Run {state.id}, on {state.settings.model}. Budget: {limits}."))
-    if not attended and (asked := Permissions(state.settings).would_ask(state.tools)):
+    sandboxed = bool(bubblewrap.find_bubblewrap(Path(state.settings.dir)))
+    asked = Permissions(state.settings).would_ask(state.tools, sandboxed=sandboxed)
+    if asked and not attended:
         out.print(
             plain(
                 f"Nobody is here to approve calls, so the run will park at any call of"
@@ -31,20 +40,33 @@ def opening(out: Console, state: RunState, *, attended: bool) -> None:
 
 
 def accounts(state: RunState) -> Table:
-    def money(account: Account) -> list[str]:
-        moved = account.allocated, account.borrowed, account.spent, account.reclaimed
+    """What a subtask paid to be verified shows as given back, and as the verifiers' spend."""
+
+    def money(*moved: Amount) -> list[str]:
         return [
             *(dollars(each.usd) if each.nano_usd else "" for each in moved),
-            str(account.spent.steps),
+            str(moved[2].steps),
         ]
 
+    def row(account: Account, verifying: Amount = NOTHING) -> list[str]:
+        spent, reclaimed = account.spent - verifying, account.reclaimed + verifying
+        return money(account.allocated, account.borrowed, spent, reclaimed)
+
+    def spent_by(workers: Iterable[WorkerState]) -> Amount:
+        return sum((state.ledger[worker.id].spent for worker in workers), NOTHING)
+
     made = table(["worker", "ended"], ["allocated", "borrowed", "spent", "reclaimed", "steps"])
-    for worker in state.children(None):
+    for worker in (each for each in state.children(None) if each not in state.verifiers):
         ended = worker.outcome
         how = status(ended.status, ended.stop_reason) if ended else Text("unfinished", "yellow")
-        made.add_row(plain(worker.id), how, *money(state.ledger[worker.id]))
+        verifying = spent_by(each for each in state.verifiers if each.job.parent == worker.id)
+        made.add_row(plain(worker.id), how, *row(state.ledger[worker.id], verifying))
+    if state.verifiers:
+        made.add_row(
+            "(verifying)", "", *money(NOTHING, NOTHING, spent_by(state.verifiers), NOTHING)
+        )
     made.add_section()
-    made.add_row("run", "", *money(state.ledger.run), style="bold")
+    made.add_row("run", "", *row(state.ledger.run), style="bold")
     return made
 
 
@@ -85,7 +107,7 @@ def closing(out: Console, state: RunState, result: Result, *, resumable: bool = 
 def _next_steps(state: RunState, result: Result, resumable: bool) -> list[str]:
     lines = []
     if result.changed_files:
-        lines.append(f"Changed: {', '.join(result.changed_files)}")
+        lines.append(f"Changed: {one_line(', '.join(result.changed_files), 1_000)}")
         lines.append(f"Review:  outlay diff {result.run_id}  (or outlay undo {result.run_id})")
     if result.status == "waiting":
         for approval, asked in state.approvals.items():

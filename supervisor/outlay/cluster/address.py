@@ -10,7 +10,7 @@ import msgspec
 
 from outlay_protocol.budget import require_positive
 from outlay_protocol.errors import UsageError
-from outlay_workers.credentials import PRIVATE_FILES
+from outlay_workers.files.credentials import PRIVATE_FILES
 
 FILES = ("creds", "ca", "cert", "key")
 _LONGEST_WAIT = 86_400

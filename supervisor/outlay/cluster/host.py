@@ -44,8 +44,8 @@ from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.messages import VERSION
 from outlay_protocol.pulse import Pulse
 from outlay_protocol.text import one_line, printable
-from outlay_workers.bubblewrap import find_bubblewrap
-from outlay_workers.credentials import TENANTS_MARK
+from outlay_workers.files.credentials import is_tenants
+from outlay_workers.sandbox.bubblewrap import find_bubblewrap
 from outlay_workers.tools import AnyTool
 
 _ANYONE = Holder("", "")
@@ -135,7 +135,7 @@ class Host(anyio.AsyncContextManagerMixin):
         if unfit := unfit_workspace(wanted.workspace, self._folder):
             return unfit
         # A service's tenants approve their own calls, so only the sandbox holds them back.
-        for_tenant = (Path(wanted.workspace).parent / TENANTS_MARK).exists()
+        for_tenant = is_tenants(Path(wanted.workspace))
         if for_tenant and SHELL in wanted.tools and not self._shell_is_safe:
             return "has no sandbox for tenants' commands: install bubblewrap, or give --unconfined."
         return None

@@ -14,6 +14,7 @@ from mcp import types
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from outlay.mcp import schemas
 from outlay.mcp.connection import Connection
 from outlay_protocol.messages import Effect, ToolSpec
 from outlay_protocol.text import shorten
@@ -23,7 +24,6 @@ from outlay_workers.unquoting import unquoted
 
 _LONGEST_NAME = 64
 _MOST_ERRORS = 100
-_NOT_FOR_THE_API = ("$schema", "oneOf", "anyOf", "allOf")
 
 
 def as_tools(connections: list[Connection], timeout: float) -> list[AnyTool]:
@@ -39,7 +39,7 @@ def as_tools(connections: list[Connection], timeout: float) -> list[AnyTool]:
 
 
 def _as_tool(name: str, connection: Connection, listed: types.Tool, timeout: float) -> AnyTool:
-    parameters, effect = JsonSchema(listed.input_schema), _effect(listed.annotations)
+    parameters, effect = JsonSchema(connection.schemas[listed.name]), _effect(listed.annotations)
 
     async def call(**arguments: Any) -> Any:
         return _data(await connection.call(listed.name, arguments, reads=effect == "read"))
@@ -69,9 +69,11 @@ class JsonSchema:
     takes_context = False
 
     def __init__(self, schema: dict[str, Any]) -> None:
-        # The API refuses these at the top of a schema. They are still enforced.
-        shown = {key: value for key, value in schema.items() if key not in _NOT_FOR_THE_API}
-        self.schema = shown | {"type": "object", "properties": shown.get("properties") or {}}
+        """What the API can't be shown is still enforced."""
+        shown = schemas.as_object(schema)
+        self._safe_names = schemas.safe_names(shown)
+        self._real_names = {safe: name for name, safe in self._safe_names.items()}
+        self.schema = schemas.renamed(shown, self._safe_names)
         kind = validator_for(schema, default=Draft202012Validator)
         try:
             kind.check_schema(schema)
@@ -82,11 +84,13 @@ class JsonSchema:
         self._validator: Validator = kind(schema, registry=Registry())
 
     def parse(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        arguments = {self._real_names.get(name, name): each for name, each in arguments.items()}
         if not self._errors(arguments):
             return arguments
         arguments = unquoted(arguments, self._enforced)
         if found := self._errors(arguments):
-            raise InvalidArguments(**dict(pair for error in found for pair in _by_field(error)))
+            problems = (pair for error in found for pair in _by_field(error))
+            raise InvalidArguments(**{self._safe_names.get(name, name): p for name, p in problems})
         return arguments
 
     def _errors(self, arguments: dict[str, Any]) -> list[ValidationError]:

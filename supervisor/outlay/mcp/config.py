@@ -1,9 +1,10 @@
 """The `mcpServers` format that MCP clients share."""
 
+import functools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Server(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     headers: dict[str, Scalar] = {}
 
 
-def read_config(path: str | Path) -> dict[str, Any]:
+def read_config(path: str | Path, dir: str | Path = ".") -> dict[str, Any]:
     """The file's enabled servers by name, with variables filled in, so perhaps with secrets."""
     try:
         with Path(path).expanduser().open("rb") as file:
@@ -39,7 +40,8 @@ def read_config(path: str | Path) -> dict[str, Any]:
         if len(data) > LARGEST_CONFIG:
             raise ValueError(f"it is larger than {LARGEST_CONFIG >> 20} MB")
         entries = _entries(jsonc.loads(data, object_pairs_hook=_without_repeats))
-        servers = {name: _server(name, _expand(entry)) for name, entry in entries.items()}
+        fill = functools.partial(_variable, _folders(Path(dir).resolve()))
+        servers = {name: _server(name, _expand(entry, fill)) for name, entry in entries.items()}
     except json.JSONDecodeError as error:
         raise UsageError(
             _line(f"Can't use the MCP servers in {path}: not JSON ({error})")
@@ -50,10 +52,17 @@ def read_config(path: str | Path) -> dict[str, Any]:
     return {name: msgspec.to_builtins(server) for name, server in servers.items()}
 
 
-def parse_servers(servers: Mapping[str, Any] | str | Path) -> dict[str, Server]:
-    config = servers if isinstance(servers, Mapping) else read_config(servers)
+def parse_servers(servers: Mapping[str, Any] | str | Path, workspace: Path) -> dict[str, Server]:
+    config = servers if isinstance(servers, Mapping) else read_config(servers, workspace)
+    folders = _folders(workspace)
+
+    def fill(found: re.Match[str]) -> str:
+        return folders.get(found[1], found[0])
+
     try:
-        return {name: _server(name, entry) for name, entry in _entries(config).items()}
+        return {
+            name: _server(name, _expand(entry, fill)) for name, entry in _entries(config).items()
+        }
     except ValueError as error:
         raise UsageError(_line(f"Can't use these MCP servers: {error}")) from error
 
@@ -74,7 +83,9 @@ def _entries(config: Any) -> dict[str, Any]:
 
 
 def _is_server(entry: Any) -> bool:
-    return isinstance(entry, Mapping) and isinstance(entry.get("command", entry.get("url")), str)
+    return isinstance(entry, Mapping) and any(
+        isinstance(entry.get(key), str) for key in ("command", "url", "httpUrl")
+    )
 
 
 def _is_disabled(entry: Any) -> bool:
@@ -88,6 +99,7 @@ def _server(name: str, entry: Any) -> Server:
     try:
         fields = msgspec.to_builtins(entry, enc_hook=os.fspath)
         given = msgspec.convert(fields, dict[str, Any])
+        given["url"] = given.get("httpUrl") or given.get("url")  # As Gemini CLI has it.
         server = msgspec.convert({k: v for k, v in given.items() if v is not None}, Server)
     except (msgspec.ValidationError, TypeError) as error:
         raise ValueError(f"the server `{name}` is malformed: {error}") from error
@@ -103,16 +115,24 @@ def _server(name: str, entry: Any) -> Server:
     return server
 
 
-def _expand(value: Any) -> Any:
+def _folders(workspace: Path) -> dict[str, str]:
+    """The variables that editors define."""
+    named = {"workspaceFolder": workspace, "workspaceFolderBasename": workspace.name}
+    return {name: str(value) for name, value in (named | {"userHome": Path.home()}).items()}
+
+
+def _expand(value: Any, fill: Callable[[re.Match[str]], str]) -> Any:
     if isinstance(value, dict):
-        return {name: _expand(item) for name, item in value.items()}
+        return {name: _expand(item, fill) for name, item in value.items()}
     if isinstance(value, list):
-        return list(map(_expand, value))
-    return _VARIABLE.sub(_variable, value) if isinstance(value, str) else value
+        return [_expand(item, fill) for item in value]
+    return _VARIABLE.sub(fill, value) if isinstance(value, str) else value
 
 
-def _variable(found: re.Match[str]) -> str:
+def _variable(folders: dict[str, str], found: re.Match[str]) -> str:
     name, default = found.groups()
+    if name in folders:
+        return folders[name]
     if name.startswith("ANTHROPIC_"):
         raise ValueError(f"servers are not given {name}, since they could spend past the budget")
     value: str | None = os.environ.get(name) if default is None else os.environ.get(name) or default

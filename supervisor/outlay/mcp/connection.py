@@ -6,16 +6,19 @@ import os
 import re
 import tempfile
 from contextvars import ContextVar
+from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
 import anyio
 import httpx2
 from mcp import Client, StdioServerParameters, types
+from mcp.client import MCPMessage, SendNext
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from outlay.mcp.config import Server, as_text
+from outlay.mcp.schemas import as_object
 from outlay_protocol.envelope import OUTCOME_UNKNOWN
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import one_line, printable
@@ -30,6 +33,8 @@ from outlay_workers.keeper import kept
 
 _CONNECT_SECONDS = 30
 _LOG_TAIL = 4096
+_USED_FIELDS = ("name", "title", "description", "annotations")
+_log = logging.getLogger("outlay.mcp")
 _ERROR_LINE = re.compile(r"^.*(error|exception|fatal).*$", re.IGNORECASE | re.MULTILINE)
 
 # The SDK's errors leave out the HTTP status, but it sends each request in its caller's context.
@@ -46,10 +51,12 @@ class _OutcomeUnknown(ToolError):
 
 
 class Connection:
-    def __init__(self, name: str, server: Server) -> None:
+    def __init__(self, name: str, server: Server, workspace: Path) -> None:
         self.name = name
         self.tools: list[types.Tool] = []
-        self._server = server
+        self.schemas: dict[str, dict[str, Any]] = {}
+        """By tool, as the server gave them."""
+        self._server, self._workspace = server, workspace
         self._client: Client | None = None
         self._log: IO[bytes] | None = None
         self._settled = anyio.Event()
@@ -138,7 +145,7 @@ class Connection:
             # The SDK adds only HOME, PATH and a few more like them.
             env = {name: as_text(value) for name, value in server.env.items()}
             parameters = StdioServerParameters(
-                command=program, args=args, env=env, cwd=_home(server.cwd) or None
+                command=program, args=args, env=env, cwd=self._workspace / _home(server.cwd)
             )
             transport = stdio_client(parameters, errlog=cast(TextIO, self._log))
         else:
@@ -152,7 +159,27 @@ class Connection:
                 server.url, http_client=http, keep_open_on_network_error=True
             )
         # A change that was made must not be reported as failed for the shape of its result.
-        return Client(transport, validate_tool_results=False)
+        return Client(transport, validate_tool_results=False, middleware=[self._mend_listing])
+
+    async def _mend_listing(self, message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]:
+        """The SDK would refuse the whole list for one odd tool."""
+        result = await call_next(message)
+        if message.method != "tools/list" or not isinstance(result.get("tools"), list):
+            return result
+        return result | {"tools": list(filter(None, map(self._mended, result["tools"])))}
+
+    def _mended(self, listed: Any) -> dict[str, Any] | None:
+        given = listed if isinstance(listed, dict) else {}
+        tool = {name: given[name] for name in _USED_FIELDS if given.get(name) is not None}
+        try:
+            tool["inputSchema"] = as_object(schema := given.get("inputSchema"))
+            name = types.Tool.model_validate(tool).name
+        except (ValueError, RecursionError) as error:
+            skipped = f"The tool `{given.get('name')}` of the MCP server `{self.name}` is left out"
+            _log.warning("%s", printable(one_line(f"{skipped}: {error}.", 400)))
+            return None
+        self.schemas[name] = schema if isinstance(schema, dict) else {}
+        return tool
 
     def _last_words(self) -> str:
         """The line of the server's stderr that is likeliest to say what went wrong."""

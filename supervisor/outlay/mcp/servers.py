@@ -19,11 +19,16 @@ CALL_SECONDS = 300.0
 async def connect(
     servers: Mapping[str, Any] | str | Path,
     *,
+    dir: str | Path = ".",
     start_timeout: float = START_SECONDS,
     call_timeout: float = CALL_SECONDS,
 ) -> AsyncIterator[list[AnyTool]]:
-    """The tools of the servers in a mapping or a file, usable until the block ends."""
-    configured = parse_servers(servers)
+    """The tools of the servers in a mapping or a file, usable until the block ends.
+
+    A stdio server starts in `dir`.
+    """
+    workspace = Path(dir).expanduser().resolve()
+    configured = parse_servers(servers, workspace)
     try:
         from outlay.mcp.adapter import as_tools
         from outlay.mcp.connection import Connection
@@ -31,7 +36,7 @@ async def connect(
         raise UsageError(
             f"MCP servers can't be used ({error}): install Outlay with its `mcp` extra."
         ) from error
-    connections = [Connection(name, server) for name, server in configured.items()]
+    connections = [Connection(name, server, workspace) for name, server in configured.items()]
     failure: BaseException | None = None
     async with anyio.create_task_group() as owners:
         try:

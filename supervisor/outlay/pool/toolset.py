@@ -7,13 +7,13 @@ from typing import get_args
 import msgspec
 
 from outlay.model.redaction import Redactor
-from outlay.spec.agents import SubmitTool
+from outlay.spec.agents import REPORT_BLOCKED, SubmitTool
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
 from outlay_workers.loading import source_of
 from outlay_workers.tools import AnyTool, Tool
 
-_RESERVED = ("delegate", *get_args(SubmitTool))
+_RESERVED = ("delegate", REPORT_BLOCKED, *get_args(SubmitTool))
 _PROVIDER_VARIABLES = {
     "anthropic": ("ANTHROPIC_", "AWS_BEARER_TOKEN_BEDROCK"),
     "aws.bedrock": ("ANTHROPIC_", "AWS_"),

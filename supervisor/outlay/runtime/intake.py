@@ -82,7 +82,7 @@ class Intake:
             output = every_option.get("output") if state.settings.output_schema else None
             code = Code(output=None if state.settings.plan_only else output)
             run = self._run(self._recorder(state, log, INVALID_SPAN), code)
-            run._end(state.ended.result)
+            run._end(msgspec.structs.replace(state.ended.result, changed_files=state.files.names))
             return run
         budget = _with_totals(state.budget, totals)
         settings = self._with_masked_checks(state.settings.resumed_with(options, self.settings))
@@ -107,6 +107,7 @@ class Intake:
 
     def _check_settings(self, settings: Settings, code: Code) -> None:
         preflight.check_settings(settings, self.tools, self.services, code)
+        preflight.check_sandbox(settings, self.tools)
         if missing := {*settings.masked_checks} - {*map(self.journal.redactor.text, code.commands)}:
             raise UsageError(f"The key in `{min(missing)}` was not saved: give that check again.")
         # Masked, they would name something else.

@@ -37,13 +37,13 @@ def telemetry(
 
 
 async def mcp_tools(
-    stack: AsyncExitStack, servers: Mapping[str, Any] | str | Path | None
+    stack: AsyncExitStack, servers: Mapping[str, Any] | str | Path | None, workspace: str
 ) -> list[AnyTool]:
     if servers is None:
         return []
     from outlay.mcp import connect
 
-    return await stack.enter_async_context(connect(servers))
+    return await stack.enter_async_context(connect(servers, dir=workspace))
 
 
 async def model_and_processes(

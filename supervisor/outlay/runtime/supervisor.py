@@ -72,7 +72,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
             """Open every part, leaving it to `stack` to close them."""
             store = await opening.journal(stack, journal)
             telemetry = opening.telemetry(stack, tracer_provider, meter_provider)
-            served = await opening.mcp_tools(stack, mcp)
+            served = await opening.mcp_tools(stack, mcp, settings.dir)
             named = toolset.by_name([*workforce.tools.values(), *served])
             gateway, processes, shared = await opening.model_and_processes(
                 stack, client, workforce, store, settings
@@ -82,6 +82,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
                 processes=processes,
                 host_tools={name: tool for name, tool in named.items() if tool.spec.host},
                 mail=store.mail,
+                snapshots=store.snapshots,
                 approver=approver,
                 plan_reviewer=plan_reviewer,
                 shared_caps=shared,

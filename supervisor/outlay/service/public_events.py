@@ -20,6 +20,9 @@ def public_json(event: events.AnyEvent) -> bytes:
         case events.ToolStarted(change=change) if change:
             sizes = {"bytes_before": _size(change.before), "bytes_after": _size(change.after)}
             replaced = {"change": {"path": change.path, **sizes}}
+        case events.ToolStarted(planned=[*_, file]):
+            before, after = (side and side.size for side in (file.before, file.after))
+            replaced = {"change": {"path": file.path, "bytes_before": before, "bytes_after": after}}
         case _:
             return events.encode(event)
     return events.encode({"type": event.type, **msgspec.structs.asdict(event), **replaced})

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from outlay_protocol.errors import OutlayError
-from outlay_workers.builtins import write_bytes
-from outlay_workers.credentials import TENANTS_MARK
+from outlay_workers.builtins.storage import write_bytes
+from outlay_workers.files.credentials import TENANTS_MARK
 
 
 class Workspaces:
@@ -14,7 +14,8 @@ class Workspaces:
 
     def prepare(self, journal: Path | None) -> None:
         """The journal holds every tenant's work, so it is hidden too, wherever it is."""
-        files = [f"{journal}{suffix}\n" for suffix in ("", "-wal", "-shm")] if journal else []
+        suffixes = ("", "-wal", "-shm", "-snapshots")
+        files = [f"{journal}{suffix}\n" for suffix in suffixes] if journal else []
         mark, listed = self.root / TENANTS_MARK, os.fsencode("".join(files))
         try:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)

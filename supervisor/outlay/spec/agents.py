@@ -10,6 +10,7 @@ from outlay.spec.settings import Settings
 Role = Literal["planner", "worker", "closer", "verifier", "repair"]
 """The name under which a journal stores each agent."""
 SubmitTool = Literal["submit_plan", "submit_verdict"]
+REPORT_BLOCKED = "report_blocked"
 
 
 class Agent(msgspec.Struct, frozen=True, kw_only=True):

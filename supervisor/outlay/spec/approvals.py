@@ -20,9 +20,11 @@ class ApprovalRequest(msgspec.Struct, frozen=True, kw_only=True):
     arguments: dict[str, Any]
     """Exactly what the model sent. Show `description` instead on a terminal."""
     description: str
-    """The arguments, or the diff of an edit, with control characters spelled out."""
+    """The command, the diff of an edit, or the arguments, with control characters spelled out."""
     expires: float
     """Unix time."""
+    unsandboxed: bool = False
+    """The model asks to leave the sandbox, which no decision allows for more than one call."""
 
 
 class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

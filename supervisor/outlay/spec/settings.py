@@ -6,6 +6,7 @@ line in `--help` all come from there.
 
 import functools
 import os
+import re
 import zlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -57,15 +58,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     autonomy: Annotated[Autonomy, _flag("work", "What runs unasked.")] = "write"
     allow: Annotated[list[str], _flag("work", "Run unasked: 'shell:pytest *'.", "RULE")] = []
     deny: Annotated[list[str], _flag("work", "Never run. It beats --allow.", "RULE")] = []
+    expose: Annotated[
+        list[str], _flag("work", "Let into the sandbox: network, env:NAME or path:PATH.", "WHAT")
+    ] = []
     approval_timeout: Annotated[Seconds, _flag("work", "Then deny.")] = 24 * 3600.0
     checks: Annotated[list[str], _flag("work", "It must pass at the end.", "COMMAND", "check")] = []
     verify: Annotated[bool, _flag("work", "Have a model verify.")] = True
     delegate: Annotated[bool, _flag("work", "Allow children.")] = True
 
-    # The rest are no options. They record what a resume must bring, since it can't be saved.
+    # The rest are no options. Most record what a resume must bring, since it can't be saved.
     python_checks: list[str] = []
     masked_checks: list[str] = []
     """The commands among `checks` that have a key in them."""
+    dir_stated: bool = False
     output_schema: dict[str, Any] | None = None
     mcp_file: str | None = None
     nats: dict[str, str | float] | None = None
@@ -79,6 +84,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if unknown := options.keys() - OPTIONS:
             raise UsageError(f"There is no option {min(unknown)!r}.")
         changes: dict[str, Any] = dict(options)
+        changes["dir_stated"] = self.dir_stated or "dir" in changes
         changes["dir"] = _workspace(changes.get("dir", self.dir))
         if isinstance(changes.get("checks"), Iterator):
             raise UsageError("checks must be a list, since each run reads it afresh.")
@@ -93,7 +99,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             new = msgspec.json.decode(plain, type=Settings)
         except (msgspec.ValidationError, TypeError, UnicodeError, RecursionError) as error:
             raise UsageError(f"A bad option: {error}.".replace("$.", "")) from error
-        return msgspec.structs.replace(new, deny=_both(self.deny, new.deny))
+        expose = [exposure(entry) for entry in new.expose]
+        return msgspec.structs.replace(new, deny=_both(self.deny, new.deny), expose=expose)
 
     def resumed_with(self, options: "Options", standing: "Settings") -> "Settings":
         """As `updated`, but no saved rule, check or price lapses because another is given.
@@ -105,13 +112,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             new,
             prices=self.prices | new.prices,
             allow=_both(self.allow, new.allow),
+            expose=_both(self.expose, new.expose),
             deny=_both(new.deny, standing.deny),
             checks=_both(self.checks, new.checks),
             python_checks=_both(self.python_checks, new.python_checks),
         )
 
 
-_RECORDS = {"python_checks", "masked_checks", "output_schema", "mcp_file", "nats"}
+_RECORDS = {"python_checks", "masked_checks", "dir_stated", "output_schema", "mcp_file", "nats"}
 OPTIONS = {*Settings.__struct_fields__, "output"} - _RECORDS
 
 
@@ -133,6 +141,7 @@ class Options(TypedDict, total=False):
     autonomy: Autonomy
     allow: Sequence[str]
     deny: Sequence[str]
+    expose: Sequence[str]
     approval_timeout: float
     checks: Sequence[str | Check]
     verify: bool
@@ -153,6 +162,20 @@ class Code(NamedTuple):
         functions = [check for check in checks if callable(check)]
         output = None if options.get("plan_only") else options.get("output")
         return cls(functions, output, [check for check in checks if isinstance(check, str)])
+
+
+def exposure(entry: str) -> str:
+    """As it is stored."""
+    kind, _, name = (part.strip() for part in entry.partition(":"))
+    if kind == "env" and name.startswith("ANTHROPIC_"):
+        raise UsageError(f"{name} can't be exposed, since a command could spend past the budget.")
+    if (kind, name) == ("network", ""):
+        return kind
+    if (kind == "env" and re.fullmatch(r"\w+", name)) or (
+        kind == "path" and name and name.isprintable()
+    ):
+        return f"{kind}:{name}"
+    raise UsageError(f"Can't expose {entry!r:.80}: give network, env:NAME or path:PATH.")
 
 
 def name_of(check: Check) -> str:

@@ -51,6 +51,11 @@ class RunState:
         self.always_allowed: list[tuple[str, str]] = []
         """Each is a tool, and the subject of the call that was approved."""
         self.files = ChangedFiles()
+        self.sandboxed: bool | None = None
+        """Whether it has commands, and a sandbox for them. None if no survey was made."""
+        self.conventions = ""
+        self.tried: dict[str, events.Tried] = {}
+        self.uncovered: str | None = None
         self._changes = Changes()
         self.warned = False
         self.largest_loss: events.ModelReplied | None = None
@@ -74,6 +79,10 @@ class RunState:
     def plan(self) -> list[WorkerState]:
         """The subtasks that the answer rests on."""
         return [self.workers[name] for name in self.subtasks if name not in self.replaced]
+
+    @property
+    def verifiers(self) -> list[WorkerState]:
+        return [w for w in self.workers.values() if w.agent.ends_by == "submit_verdict"]
 
     @property
     def unfinished(self) -> list[str]:
@@ -119,8 +128,14 @@ class RunState:
 
     def _take_note(self, event: events.AnyEvent) -> None:
         match event:
-            case events.ToolStarted() | events.ToolEnded():
+            case events.ToolStarted() | events.ToolEnded() | events.Changed() | events.Undone():
                 self.files.apply(event)
+            case events.Surveyed():
+                self.sandboxed, self.conventions = event.sandboxed, event.conventions
+            case events.Tried():
+                self.tried[event.command] = event
+            case events.Uncovered():
+                self.uncovered = event.reason
             case events.Planned():
                 self.plans += 1
                 self.plan_notes = event.notes or self.plan_notes
@@ -234,6 +249,7 @@ class RunState:
         before = self.ended.result if self.ended else None
         self.stopped_before = before if before and before.stop_reason in LIMITS else None
         self.round += event.new_round
-        self.ended = None
+        self.ended = self.uncovered = None
+        self.files.apply(event)
         for name in event.reopened:
             self.workers[name].reopen()

@@ -8,7 +8,7 @@ import msgspec
 from outlay import events
 from outlay.guards.repeats import Repeats
 from outlay.model.request import Block, Conversation, has_thinking, text_blocks, text_of
-from outlay.spec.agents import Agent
+from outlay.spec.agents import REPORT_BLOCKED, Agent
 from outlay.spec.approvals import Decision
 from outlay.state.phases import Phase
 from outlay.state.setbacks import LoopWatch, Setbacks
@@ -17,7 +17,7 @@ from outlay_protocol.messages import Effect
 from outlay_protocol.text import one_line, shorten
 
 _ACTIVITIES = {"work": "thinking", "wrap_up": "wrapping up", "summary": "summarising"}
-_WAITS = {"room": "room to think", "model": "the model"}
+_WAITS = {"room": "room to think", "model": "the model", "workspace": "another run"}
 _FINDINGS_KEPT = 40
 _LONGEST_FINDING = 500
 _NOT_RUN = failure("", "not_run", "This call was not run.", "Carry on without it.").encode()
@@ -81,6 +81,8 @@ class WorkerState:
     """The exchange after which a summary was asked for, if none came of it."""
     setbacks: Setbacks = field(default_factory=Setbacks)
     loops: LoopWatch = field(default_factory=LoopWatch)
+    blocked_by: str | None = None
+    """The arguments of its report that the environment keeps it from its goal."""
     cancel_asked: bool = False
     activity: str = "not started"
     """For display."""
@@ -123,7 +125,7 @@ class WorkerState:
         if self.outcome and self.outcome.stop_reason == "stuck":
             self.loops = LoopWatch()
         self.outcome, self.activity, self._last_elapsed = None, "queued", None
-        self.setbacks = Setbacks()
+        self.setbacks, self.blocked_by = Setbacks(), None
         self.repeats.forget()
 
     def apply(self, event: events.WorkerEvent, call: events.ModelCalled | None) -> None:
@@ -253,6 +255,8 @@ class WorkerState:
         if event.watched:
             arguments = msgspec.json.decode(call.arguments)
             self.loops.observe(call.tool, arguments, found, call.failed, self.exchanges)
+        if call.tool == REPORT_BLOCKED and not call.failed:
+            self.blocked_by = call.arguments
         if call.tool != self.agent.ends_by:
             if envelope.status != "duplicate_call_blocked":
                 found = one_line(found, _LONGEST_FINDING)

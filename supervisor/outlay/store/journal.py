@@ -12,10 +12,10 @@ import msgspec
 from outlay.errors import Conflict, JournalError, UnknownRun
 from outlay.events import AnyEvent, RunStarted, decode
 from outlay.model.redaction import Redactor
+from outlay.snapshots.archive import Snapshots
 from outlay.state.run import RunState
 from outlay.store import pruning, tenant_limits
 from outlay.store.database import Database
-from outlay.store.home import home
 from outlay.store.mail import Mail
 from outlay.store.owners import Owners, disown
 from outlay.store.run_log import RunLog, insert_events
@@ -25,6 +25,7 @@ from outlay_protocol.budget import NANO
 from outlay_protocol.errors import UsageError
 from outlay_protocol.result import Result, Status, StopReason
 from outlay_protocol.text import one_line
+from outlay_workers.files.credentials import outlay_home
 
 MEMORY = ":memory:"
 _PAGE = 500
@@ -53,13 +54,14 @@ class Journal:
 
     def __init__(self, path: str | Path | None = None, *, brief: bool = False) -> None:
         """A `brief` one is for reading or pruning and then closing, which a full disk allows."""
-        self.path = None if path == MEMORY else Path(path or home() / "journal.db").resolve()
+        self.path = None if path == MEMORY else Path(path or outlay_home() / "journal.db").resolve()
         self.redactor = Redactor()
         self._database, self._brief = Database(self.path, brief=brief), brief
         self._owners = Owners(self._database)
         self.tenants = Tenants(self._database, self._owners)
         self.mail = Mail(self._database, self.redactor)
         self.tokens = Tokens(self._database)
+        self.snapshots = Snapshots(self.path)
 
     async def __aenter__(self) -> Self:
         await self._database.open()
@@ -68,6 +70,7 @@ class Journal:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.snapshots.close()
         await self._database.aclose()
 
     async def check(self) -> None:
@@ -88,6 +91,21 @@ class Journal:
         found = await self._records("id = ? AND tenant = coalesce(?, tenant)", (run_id, tenant))
         if not found:
             raise UnknownRun(f"There is no run {run_id!r:.80}: see `outlay runs`.")
+        return found[0]
+
+    async def named(self, name: str) -> RunRecord:
+        """By its id, the start of its id, or `last`."""
+        start = "" if name == "last" else name or "?"
+        where = "substr(id, 1, ?) = ? ORDER BY rowid DESC LIMIT 5"
+        if not (found := await self._records(where, (len(start), start))):
+            raise UnknownRun(
+                f"There is no run {name!r:.80}: see `outlay runs`."
+                if start
+                else "There are no runs yet."
+            )
+        if start and len(found) > 1:
+            ids = ", ".join(record.run_id for record in found)
+            raise UsageError(f"More than one run starts with {name}: {ids}.")
         return found[0]
 
     async def with_key(self, tenant: str, idempotency_key: str) -> RunRecord | None:
@@ -154,7 +172,9 @@ class Journal:
         """Forget the runs that have been still for this many seconds. Tenants' spend stays."""
         if not (isinstance(older_than, int | float) and older_than >= 0):
             raise UsageError(f"older_than must be zero or more seconds, not {older_than!r}.")
-        return await pruning.prune(self._database, self._owners, time.time() - older_than)
+        count = await pruning.prune(self._database, self._owners, time.time() - older_than)
+        await self.snapshots.prune(self._ids)
+        return count
 
     def new_owner(self) -> AbstractContextManager[str]:
         """A name under which to own runs. They are set free once the block or the process ends."""
@@ -227,6 +247,11 @@ class Journal:
 
     def log_of(self, state: RunState) -> RunLog:
         return RunLog(self._database, self._owners, state.id, state.tenant, state.seq)
+
+    async def _ids(self) -> set[str]:
+        return await self._database.read(
+            lambda c: {run for (run,) in c.execute("SELECT id FROM runs")}
+        )
 
     async def _records(self, where: str, values: tuple[object, ...]) -> list[RunRecord]:
         def select(connection: sqlite3.Connection) -> list[RunRecord]:

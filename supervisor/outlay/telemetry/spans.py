@@ -231,7 +231,7 @@ class RunTrace:
 def _end(span: Span, account: Account, status: str, stop_reason: str) -> None:
     outcome = {"outlay.status": status, "outlay.stop_reason": stop_reason}
     span.set_attributes(_amount("outlay.spent", account.spent) | outcome)
-    if stop_reason in ("error", "stuck", "unverified", "refusal"):
+    if stop_reason in ("error", "stuck", "unverified", "blocked", "refusal"):
         span.set_status(StatusCode.ERROR, stop_reason)
     span.end()
 

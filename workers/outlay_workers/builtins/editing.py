@@ -8,15 +8,14 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from outlay_protocol.messages import FileChange
-from outlay_workers.builtins import lines
+from outlay_workers.builtins import lines, near_miss
 from outlay_workers.builtins.storage import (
     Unsupported,
     apply_change,
     check_size,
     current_bytes,
-    version,
 )
-from outlay_workers.builtins.workspace import Workspace, explained
+from outlay_workers.builtins.workspace import Workspace, explained, version
 from outlay_workers.contract import (
     InvalidArguments,
     NotFound,
@@ -32,11 +31,7 @@ def _plan_write(context: ToolContext, path: str, content: str) -> FileChange:
     name, before = _read_before(context, path)
     after = content.encode()
     if before is not None:
-        if "\ufffd" in content and "\ufffd".encode() not in before and not before.isascii():
-            raise Unsupported(
-                f"{name} has bytes that are not UTF-8, which this would replace with \ufffd.",
-                hint="Edit the parts around them instead.",
-            )
+        _require_as_read(context, name, before)
         old, after = before.removeprefix(BOM_UTF8), after.removeprefix(BOM_UTF8)
         # Whoever spells out CRLF means it.
         if b"\r\n" not in after:
@@ -58,9 +53,15 @@ def _plan_edit(
         raise InvalidArguments(new="is the same as `old`")
     pattern = re.compile(lines.LINE_END.join(map(re.escape, sought.split(b"\n"))))
     if not (first := pattern.search(before)):
-        raise InvalidArguments(old=f"is not in {name}; copy it exactly, with its indentation")
-    if not replace_all and pattern.search(before, first.start() + 1):
-        raise InvalidArguments(old="occurs more than once; add text around it, or set replace_all")
+        changed = ", which has changed since you read it" * (context.seen[name] != version(before))
+        nearest = near_miss.describe(lines.shown_text(before), sought.decode())
+        raise InvalidArguments(old=f"is not in {name}{changed}. {nearest}")
+    if pattern.search(before, first.start() + 1):
+        _require_as_read(context, name, before)
+        if not replace_all:
+            raise InvalidArguments(
+                old="occurs more than once; add text around it, or set replace_all"
+            )
     check_size(name, lines.plain(before).count(sought) * len(replacement))
 
     def replace(found: re.Match[bytes]) -> bytes:
@@ -76,16 +77,21 @@ def _read_before(context: ToolContext, path: str) -> tuple[str, bytes | None]:
     if path.endswith("/"):
         raise InvalidArguments(path="must name a file; its folders are made for it")
     with explained(path):
-        workspace = Workspace(context.workspace)
+        workspace = Workspace(context)
         place = workspace.locate(path, writing=True)
         name, before = workspace.name(place), current_bytes(workspace, place)
     if before is not None:
         lines.require_text(name, before)
+        if not lines.is_utf8(before):
+            raise Unsupported(f"{name} is not UTF-8, so changing it as text could corrupt it.")
         if name not in context.seen:
             raise Stale(f"{name} exists, and you have not read it.", hint="Read it first.")
-        if context.seen[name] != version(before):
-            raise Stale(f"{name} has changed since you read it.")
     return name, before
+
+
+def _require_as_read(context: ToolContext, name: str, content: bytes) -> None:
+    if context.seen[name] != version(content):
+        raise Stale(f"{name} has changed since you read it.")
 
 
 def _previewer(plan: Callable[..., FileChange]) -> Callable[[ToolContext, Any], Preview]:
@@ -99,9 +105,11 @@ def _previewer(plan: Callable[..., FileChange]) -> Callable[[ToolContext, Any], 
 def _make(context: ToolContext, plan: Callable[[], FileChange]) -> ToolResult:
     # What was shown is what is on record, and perhaps what a person approved.
     change = (context.preview and context.preview.change) or plan()
-    apply_change(context.workspace, change)
+    apply_change(Workspace(context), change)
     assert change.after is not None
-    context.seen[change.path] = version(change.after)
+    # Or a later write_file would replace what another has put there, unread.
+    if change.before is None or context.seen[change.path] == version(change.before):
+        context.seen[change.path] = version(change.after)
     data = {"path": change.path, "created": change.before is None, "bytes": len(change.after)}
     return ToolResult(data, next_action_hint="Saved. There is no need to read it back.")
 

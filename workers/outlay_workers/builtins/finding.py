@@ -1,22 +1,28 @@
 """The tools that find files, by name and by content."""
 
+import contextlib
+import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from outlay_workers.builtins.lines import require_text, shown_lines
+from outlay_protocol.paths import Paths
+from outlay_workers.builtins.lines import require_text, shown_lines, shown_text
 from outlay_workers.builtins.storage import open_file
 from outlay_workers.builtins.walking import OutOfTime, walk
 from outlay_workers.builtins.workspace import Workspace, explained, preview_path
 from outlay_workers.contract import InvalidArguments, ToolContext, ToolError, ToolResult
+from outlay_workers.files.beneath import FILE
 from outlay_workers.replies import LARGEST_DATA, to_json
 from outlay_workers.tools import tool
 
 PAGE_BYTES = LARGEST_DATA // 2
 _EXCERPT = 200
+_QUICK_LOOK = 100_000
 _NOTHING = "Nothing matches, ignored and secret files aside."
 
 Offset = Annotated[int, Meta(ge=0)]
@@ -28,9 +34,18 @@ def list_files(
 ) -> ToolResult:
     """List the files under a folder, at any depth. A glob is like *.py."""
     with explained(path):
-        workspace = Workspace(context.workspace)
-        names = map(workspace.name, walk(workspace, workspace.locate(path), glob))
+        workspace = Workspace(context)
+        unseen = Paths(context.access.unseen.get("list_files", ()))
+        names = _names(workspace, workspace.locate(path), glob, unseen)
         return _page(names, offset, f"{_NOTHING} Don't retry: change the request.")
+
+
+def _names(workspace: Workspace, start: Path, glob: str, unseen: Paths) -> Iterator[str]:
+    if not stat.S_ISDIR(start.stat().st_mode):
+        yield workspace.name(start)
+        return
+    for folder in walk(workspace, start, glob, unseen):
+        yield from (folder.prefix + name for name in filter(folder.shows, folder.files))
 
 
 def _check_pattern(call: Any) -> None:
@@ -46,9 +61,10 @@ def search_files(
 ) -> ToolResult:
     """Find lines in files by regular expression. Start it with (?i) to ignore case."""
     with explained(path):
-        workspace = Workspace(context.workspace)
+        workspace = Workspace(context)
         start = workspace.locate(path)
-        lines = _search(workspace, start, glob, re.compile(pattern))
+        unseen = Paths(context.access.unseen.get("search_files", ()))
+        lines = _search(workspace, start, glob, re.compile(pattern), unseen)
         return _page(lines, offset, _after_empty_search(workspace, start))
 
 
@@ -62,20 +78,41 @@ def _after_empty_search(workspace: Workspace, start: Path) -> str:
 
 
 def _search(
-    workspace: Workspace, start: Path, glob: str, pattern: re.Pattern[str]
+    workspace: Workspace, start: Path, glob: str, pattern: re.Pattern[str], unseen: Paths
 ) -> Iterator[str]:
-    for place in walk(workspace, start, glob):
-        name = workspace.name(place)
+    if not start.is_dir():
+        yield from _matches(workspace, workspace.name(start), pattern)
+        return
+    # These can match a line alone and not match it in its file.
+    is_sound = not re.search(r"\\[AZz]|\(\?(?:<?[!=]|>|[a-z]*-)|[*+?}]\+", pattern.pattern)
+    anywhere = re.compile(pattern.pattern if is_sound else "", re.MULTILINE)
+    for folder in walk(workspace, start, glob, unseen):
+        for name in folder.files:
+            if _may_match(folder.descriptor, name, anywhere) and folder.shows(name):
+                with contextlib.suppress(ToolError, OSError):
+                    yield from _matches(workspace, folder.prefix + name, pattern)
+
+
+def _may_match(folder: int, name: str, anywhere: re.Pattern[str]) -> bool:
+    """A quick look at the whole file, which is all that most need."""
+    try:
+        file = os.open(name, FILE, dir_fd=folder)
         try:
-            real = workspace.locate(name) if place.is_symlink() else place
-            with open_file(workspace, real) as file:
-                require_text(name, file.peek())
-                for number, line in enumerate(shown_lines(file), 1):
-                    if found := pattern.search(line.removesuffix("\n")):
-                        yield f"{name}:{number}: {_excerpt(found)}"
-        except (ToolError, OSError):
-            if place == start:
-                raise
+            content = os.read(file, _QUICK_LOOK)
+        finally:
+            os.close(file)
+    except OSError:
+        return True  # It may be a link.
+    return len(content) == _QUICK_LOOK or bool(anywhere.search(shown_text(content)))
+
+
+def _matches(workspace: Workspace, name: str, pattern: re.Pattern[str]) -> Iterator[str]:
+    place = workspace.root / name
+    with open_file(workspace, workspace.locate(name) if place.is_symlink() else place) as file:
+        require_text(name, file.peek())
+        for number, line in enumerate(shown_lines(file), 1):
+            if found := pattern.search(line.removesuffix("\n")):
+                yield f"{name}:{number}: {_excerpt(found)}"
 
 
 def _excerpt(found: re.Match[str]) -> str:

@@ -1,5 +1,6 @@
 """A model sees text with plain newlines and no BOM. The file keeps what it had."""
 
+import codecs
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
@@ -16,6 +17,18 @@ _LINE = re.compile(rb"[^\n]*\n|[^\n]+")
 def require_text(name: str, start: bytes) -> None:
     if b"\0" in start[:SNIFFED_BYTES] or start.startswith(b"%PDF-"):
         raise Unsupported(f"{name} is a binary file, not UTF-8 text.")
+
+
+def is_utf8(content: bytes, *, whole: bool = True) -> bool:
+    try:
+        codecs.utf_8_decode(content, "strict", whole)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def shown_text(content: bytes) -> str:
+    return plain(content.removeprefix(BOM_UTF8)).decode(errors="replace")
 
 
 def shown_lines(file: BinaryIO) -> Iterator[str]:

@@ -1,19 +1,21 @@
 """The tool that reads a file, a page at a time."""
 
+import dataclasses
 import io
 from collections.abc import Iterable
 from typing import Annotated, BinaryIO
 
 from msgspec import Meta
 
-from outlay_workers.builtins.lines import require_text, shown_lines
-from outlay_workers.builtins.storage import LARGEST_FILE, open_file, version
-from outlay_workers.builtins.workspace import Workspace, explained, preview_path
+from outlay_workers.builtins.lines import is_utf8, require_text, shown_lines
+from outlay_workers.builtins.storage import LARGEST_FILE, open_file
+from outlay_workers.builtins.workspace import Workspace, explained, preview_path, version
 from outlay_workers.contract import InvalidArguments, ToolContext, ToolResult
 from outlay_workers.replies import LARGEST_DATA, to_json
 from outlay_workers.tools import tool
 
 PAGE_BYTES = LARGEST_DATA * 3 // 4
+_NOT_UTF8 = "This file is not UTF-8, so some of it is shown wrongly, and it can't be edited."
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -24,18 +26,21 @@ def read_file(
 ) -> ToolResult:
     """Read a text file."""
     with explained(path):
-        workspace = Workspace(context.workspace)
+        workspace = Workspace(context)
         place = workspace.locate(path)
         with open_file(workspace, place) as file:
             content = file.read(LARGEST_FILE + 1)
             require_text(path, content)
-            if len(content) > LARGEST_FILE:
+            if whole := len(content) <= LARGEST_FILE:
+                total = content.count(b"\n") + (not content.endswith(b"\n"))
+                result = _page(io.BytesIO(content), start_line, max_lines, total)
+                context.seen[workspace.name(place)] = version(content)
+            else:
                 file.seek(0)
-                return _page(file, start_line, max_lines, total=None)
-    total = content.count(b"\n") + (not content.endswith(b"\n"))
-    result = _page(io.BytesIO(content), start_line, max_lines, total)
-    context.seen[workspace.name(place)] = version(content)
-    return result
+                result = _page(file, start_line, max_lines, total=None)
+    if is_utf8(content, whole=whole):
+        return result
+    return dataclasses.replace(result, next_action_hint=f"{_NOT_UTF8} {result.next_action_hint}")
 
 
 def _page(file: BinaryIO, start: int, most: int, total: int | None) -> ToolResult:

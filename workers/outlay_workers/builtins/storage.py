@@ -3,30 +3,23 @@
 import contextlib
 import errno
 import fcntl
-import hashlib
 import os
 import stat
-from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
 
 from outlay_protocol.messages import FileChange
 from outlay_workers.builtins.workspace import Workspace, explained
 from outlay_workers.contract import Forbidden, Stale, ToolError
-from outlay_workers.credentials import PRIVATE_KEY
+from outlay_workers.files.beneath import FILE, folder_at
+from outlay_workers.files.credentials import PRIVATE_KEY
 
 LARGEST_FILE = 4 * 2**20
-"""The most bytes in a file that is changed. Both of its versions go in the journal."""
-
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+"""The most bytes in a file that is changed. Both of its versions go to the supervisor."""
 
 
 class Unsupported(ToolError):
     error_type = "unsupported_file"
-
-
-def version(content: bytes) -> str:
-    return hashlib.blake2b(content, digest_size=12).hexdigest()
 
 
 def check_size(name: str, size: int) -> None:
@@ -43,9 +36,8 @@ def open_file(workspace: Workspace, place: Path) -> BufferedReader:
             raise Unsupported(f"{name} is a folder.", hint="Name a file in it.")
         if not stat.S_ISREG(mode):
             raise Unsupported(f"{name} is not a regular file.")
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        file = os.fdopen(os.open(place.name, flags, dir_fd=folder), "rb")
-    if PRIVATE_KEY.match(file.peek().lstrip()):
+        file = os.fdopen(os.open(place.name, FILE, dir_fd=folder), "rb")
+    if PRIVATE_KEY.match(file.peek().lstrip()) and not workspace.is_committed(place):
         file.close()
         raise Forbidden(f"{name} is a private key, so tools don't read or change it.")
     return file
@@ -62,13 +54,10 @@ def current_bytes(workspace: Workspace, place: Path) -> bytes | None:
     return content
 
 
-def apply_change(folder: Path, change: FileChange) -> None:
-    """Make exactly this change in the workspace, or raise a `ToolError` and make none.
-
-    To undo a change, swap its sides.
-    """
+def apply_change(workspace: Workspace, change: FileChange) -> None:
+    """Make exactly this change, or raise a `ToolError` and make none."""
+    assert change.after is not None
     with explained(change.path):
-        workspace = Workspace(folder)
         place = workspace.locate(change.path, writing=True)
         stale = Stale(f"{change.path} was changed by someone else in the meantime.")
         if workspace.name(place) != change.path:
@@ -80,39 +69,24 @@ def apply_change(folder: Path, change: FileChange) -> None:
             fcntl.flock(parent, fcntl.LOCK_EX)
             if current_bytes(workspace, place) != change.before:
                 raise stale
-            if change.after is None:
-                os.unlink(place.name, dir_fd=parent)
-            elif change.after != change.before:
+            if change.after != change.before:
                 _replace(parent, place.name, change.after)
 
 
 def write_bytes(place: Path, content: bytes) -> None:
-    """Create or replace a file atomically, keeping its mode. `place` comes from `confine`."""
+    """Create or replace a file atomically, keeping its mode."""
     place.parent.mkdir(parents=True, exist_ok=True)
     with _parent(place.parent, place) as parent:
         fcntl.flock(parent, fcntl.LOCK_EX)
         _replace(parent, place.name, content)
 
 
-def entries_of(workspace: Workspace, place: Path) -> list[tuple[str, bool]]:
-    """Each name in a folder, and whether it is a folder itself."""
-    with _parent(workspace.root, place / "any") as folder, os.scandir(folder) as entries:
-        return sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
-
-
-@contextlib.contextmanager
-def _parent(root: Path, place: Path, *, create: bool = False) -> Iterator[int]:
-    """Steps down without following links, in case a command has put one in the way."""
+def _parent(
+    root: Path, place: Path, *, create: bool = False
+) -> contextlib.AbstractContextManager[int]:
     if place == root:
         raise Unsupported("That is the workspace's folder.", hint="Name a file in it.")
-    with contextlib.ExitStack() as opened:
-        opened.callback(os.close, folder := os.open(root, _FOLDER))
-        for name in place.relative_to(root).parts[:-1]:
-            if create:
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=folder)
-            opened.callback(os.close, folder := os.open(name, _FOLDER, dir_fd=folder))
-        yield folder
+    return folder_at(root, "/".join(place.relative_to(root).parts[:-1]), create=create)
 
 
 def _replace(folder: int, name: str, content: bytes) -> None:

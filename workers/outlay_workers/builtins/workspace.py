@@ -1,11 +1,14 @@
 """Which paths the file tools may touch."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from outlay_protocol.blobs import blob_id
+from outlay_protocol.paths import Paths
 from outlay_protocol.text import well_formed
 from outlay_workers.contract import (
     Forbidden,
@@ -15,17 +18,19 @@ from outlay_workers.contract import (
     ToolContext,
     ToolError,
 )
-from outlay_workers.credentials import SECRET_FOLDERS, is_secret_file, private_places
+from outlay_workers.files.credentials import SECRET_FOLDERS, is_secret_file, private_places
+from outlay_workers.files.git import Repository
 
 _LONGEST_PATH = 4096
+_LARGEST_SECRET = 2**20
 _HOW_TO_FIND = (
     'Use another path. Paths start at the top folder, which is ".", and list_files shows them all.'
 )
 
 
 class Workspace:
-    def __init__(self, folder: Path) -> None:
-        self.root = folder.resolve()
+    def __init__(self, context: ToolContext) -> None:
+        self.root, self._seen = context.workspace.resolve(), context.seen
         # In lower case, because on macOS any spelling opens the same file.
         self._private = tuple(
             f"{place}/".lower() for place in private_places() if place.is_relative_to(self.root)
@@ -43,7 +48,7 @@ class Workspace:
             raise Forbidden(f"{path} leads outside the workspace. Paths are relative to it.")
         if (name := self.name(real)) != well_formed(name):
             raise Forbidden(f"{path} leads to a name that is not UTF-8.")
-        if self.is_secret(real) or (is_secret_file(str(named)) and not real.is_dir()):
+        if self.is_secret(real) or (is_secret_file(str(named)) and not self._is_harmless(real)):
             raise Forbidden(f"{path} may hold secrets, so tools don't read or change it.")
         if writing and ".git" in f"{name}/{path}".lower().split("/"):
             raise Forbidden(f"{path} belongs to git, so tools don't change it.")
@@ -54,25 +59,49 @@ class Workspace:
 
     def is_secret(self, place: Path) -> bool:
         parts = self.name(place).lower().split("/")
+        has_secret_name = is_secret_file(str(place)) or (
+            self._secret_files and _identity(str(place)) in self._secret_files
+        )
         return (
             f"{place}/".lower().startswith(self._private)
             or not SECRET_FOLDERS.isdisjoint(parts)
             # A remote's address may hold a token.
             or (".git" in parts and parts[-1] == "config")
-            # A folder called .env is a virtualenv.
-            or (is_secret_file(str(place)) and not place.is_dir())
-            or bool(self._secret_files and _identity(str(place)) in self._secret_files)
+            or bool(has_secret_name and not self._is_harmless(place))
         )
 
+    def is_committed(self, place: Path) -> bool:
+        """Then it is no secret, unless someone other than this worker has since changed it."""
+        with contextlib.suppress(OSError):
+            if place.is_file() and place.stat().st_size < _LARGEST_SECRET:
+                content, repository = place.read_bytes(), Repository.around(place.parent)
+                committed = repository and repository.content_id(str(place))
+                own = self._seen.get(self.name(place)) == version(content)
+                return bool(committed) and (own or committed == blob_id(content))
+        return False
 
-def confine(workspace: Path, path: str, *, writing: bool = False) -> Path:
-    """Where `path` really is. Raises `Forbidden` if tools may not go there."""
-    return Workspace(workspace).locate(path, writing=writing)
+    def _is_harmless(self, place: Path) -> bool:
+        # A folder called .env is a virtualenv.
+        return place.is_dir() or self.is_committed(place)
+
+
+def version(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=12).hexdigest()
+
+
+def spellings(root: Path, pattern: str) -> list[str]:
+    """A path or a glob, however a person wrote it, as the tools would name it."""
+    place = root / os.path.expanduser(pattern)  # noqa: PTH111
+    places = [Path(os.path.normpath(place)), Path(os.path.realpath(place))]
+    if names := [each.relative_to(root).as_posix() for each in places if each.is_relative_to(root)]:
+        return names
+    # As in a .gitignore, a slash may stand for the top of the project.
+    return ["." if Paths(map(str, places)).covers(str(root)) else pattern.strip("/")]
 
 
 def preview_path(context: ToolContext, call: Any) -> Preview:
     with explained(call.path):
-        workspace = Workspace(context.workspace)
+        workspace = Workspace(context)
         return Preview(workspace.name(workspace.locate(call.path)))
 
 

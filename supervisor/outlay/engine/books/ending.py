@@ -4,7 +4,7 @@ from outlay import events
 from outlay.engine.books.interruptions import cut_short
 from outlay.engine.books.meter import forfeit_holds
 from outlay.engine.books.recorder import Recorder
-from outlay.engine.books.stops import EXPLANATIONS, Blocked, Stop
+from outlay.engine.books.stops import EXPLANATIONS, NotStarted, Stop
 from outlay.spec.approvals import Decision
 from outlay.state.digest import digest
 from outlay.state.run import RunState
@@ -39,7 +39,7 @@ def outcome_of(state: RunState, worker: WorkerState, stop: Stop | None) -> event
     if not found and (notes := digest(state, worker)):
         found = f"What was found so far:\n{notes}"
     status: Status = "partial"
-    if isinstance(stop, Blocked):
+    if isinstance(stop, NotStarted):
         return events.WorkerEnded(worker.id, "failed", stop.reason, str(stop.detail), stop.detail)
     if stop.reason in ("cancelled", "approval"):
         status = "cancelled" if stop.reason == "cancelled" else "waiting"

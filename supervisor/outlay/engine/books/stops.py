@@ -14,6 +14,7 @@ EXPLANATIONS: dict[StopReason, str] = {
     "tenant": "the tenant's cap was reached",
     "stuck": "it was stuck",
     "unverified": "the work did not pass verification",
+    "blocked": "the sandbox withholds something that it needs",
     "refusal": "the model refused",
     "error": "of an error",
     "approval": "it is waiting for approval",
@@ -36,7 +37,7 @@ class Stop(Exception):
         self.detail, self.needed = detail, needed
 
 
-class Blocked(Stop):
+class NotStarted(Stop):
     """A subtask that it depends on failed, for this reason."""
 
 

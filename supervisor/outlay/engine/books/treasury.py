@@ -62,6 +62,10 @@ class Treasury:
         held = run.held + self._meter.promised - calls
         return Purse(run.unspent - calls, held, kept, own, rivals, run.unconfirmed)
 
+    def holds_up(self, worker: str) -> bool:
+        """It waits for money or for a person."""
+        return worker in self._waiters or worker in self._awaiting_a_person()
+
     def allocate(self, shares: Mapping[str, Amount]) -> None:
         for worker, amount in shares.items():
             self._emit(events.Allocated(worker, amount))
@@ -180,6 +184,7 @@ class Treasury:
             *self._waiters,
             *self._awaiting_a_person(),
             *(worker.job.parent for worker in unfinished.values()),
+            *(subtask for worker in unfinished.values() for subtask in worker.job.judges),
         }
         # After a resume, one that awaits its inputs again may have children, which wait with it.
         held_up = {w.id for w in unfinished.values() if unfinished.keys() & w.job.after}

@@ -8,15 +8,20 @@ from outlay.engine.books.controls import Controls
 from outlay.engine.books.meter import Meter, SharedCaps
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.treasury import Treasury
+from outlay.engine.run.checks import Checks
 from outlay.engine.run.closing import Closing
 from outlay.engine.run.conductor import Conductor
+from outlay.engine.run.gathering import Gathering
 from outlay.engine.run.planning import Planning
 from outlay.engine.run.subtasks import Subtasks
+from outlay.engine.run.survey import Survey
 from outlay.engine.run.verification import Verification
 from outlay.engine.worker.approval import Approvals
 from outlay.engine.worker.crew import Crew
+from outlay.engine.worker.history import History
 from outlay.engine.worker.toolkit import Toolkit
 from outlay.pool.pool import ProcessSource
+from outlay.snapshots.archive import Snapshots
 from outlay.spec.approvals import Approver, PlanReviewer
 from outlay.spec.settings import Code
 from outlay.store.mail import Mail
@@ -34,6 +39,7 @@ class Services:
     processes: ProcessSource
     host_tools: Mapping[str, AnyTool]
     mail: Mail
+    snapshots: Snapshots
     approver: Approver | None
     plan_reviewer: PlanReviewer | None
     shared_caps: SharedCaps | None
@@ -49,12 +55,27 @@ def conductor_for(recorder: Recorder, services: Services, code: Code) -> Conduct
 
     toolkit = Toolkit(state, services.host_tools)
     approvals = Approvals(recorder, treasury, services.mail, services.approver)
+    history = History(recorder, services.snapshots, watching=toolkit.works_on_files)
     crew = Crew(
-        gateway, services.processes, toolkit, approvals, meter, treasury, controls, recorder
+        gateway,
+        services.processes,
+        toolkit,
+        approvals,
+        history,
+        meter,
+        treasury,
+        controls,
+        recorder,
     )
 
-    verification = Verification(crew, code, recorder)
+    checks, gathering = (
+        Checks(code, history, toolkit.access, recorder),
+        Gathering(treasury, recorder),
+    )
+    verification = Verification(crew, checks, code.output, gathering, history, recorder)
     return Conductor(
+        history,
+        Survey(toolkit, checks, recorder),
         Planning(crew, toolkit, services.plan_reviewer, tariffs, recorder),
         Subtasks(crew, toolkit, verification, tariffs, treasury, recorder),
         Closing(crew, toolkit, verification, tariffs, treasury, recorder),

@@ -65,12 +65,11 @@ class Closing:
             job = events.Job(id=self._name("repair", attempt), role="repair", goal=state.task)
             verifier, fault = self._name("verifier", attempt), None
             if job.id not in state.workers and not state.has_unheard_instruction:
-                verdict = await self._verification.verify_answer(answer, verifier)
-                ending.verified = verdict.passed
+                ending.verified, reason = await self._verification.verify_answer(answer, verifier)
                 await controls.collect_mail()
                 await anyio.lowlevel.checkpoint_if_cancelled()
-                if verdict.passed is False:
-                    fault = verdict.reason
+                if ending.verified is False:
+                    fault = reason
                 elif not state.has_unheard_instruction:
                     return
             dismiss(self._recorder, verifier)
@@ -93,7 +92,7 @@ class Closing:
         repaired = await self._crew.consult(job, brief, self._treasury.pool, review)
         if repaired.status == "completed":
             ending.answer, ending.verified = repaired.answer, None
-        elif for_instruction or repaired.stop_reason in (*LIMITS, "error"):
+        elif for_instruction or repaired.stop_reason in (*LIMITS, "error", "blocked"):
             what = "That came before the last instruction, and the work on it"
             what = what if for_instruction else "That was rejected, and its repair"
             ending.answer = f"{answer}\n\n{what} is unfinished:\n{repaired.answer}"

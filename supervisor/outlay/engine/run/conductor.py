@@ -1,4 +1,4 @@
-"""The supervisor's loop for one run: plan, work, close, verify.
+"""The supervisor's loop for one run: survey, plan, work, close, verify.
 
 Each step first looks at what the run's events say has been done, so a resume is the same walk.
 """
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import anyio
+import anyio.to_thread
 
 from outlay.concurrency import task_group
 from outlay.engine.books.controls import Controls
@@ -17,9 +18,12 @@ from outlay.engine.run.closing import Closing
 from outlay.engine.run.outcome import Ending, finish
 from outlay.engine.run.planning import Planning
 from outlay.engine.run.subtasks import Subtasks
+from outlay.engine.run.survey import Survey
+from outlay.engine.worker.history import History
 from outlay.errors import JournalError
 from outlay.pool.fair_share import FairShare, Holder
 from outlay_protocol.result import Result
+from outlay_workers.sandbox.scratch import discard_scratch
 
 _log = logging.getLogger("outlay")
 
@@ -28,6 +32,8 @@ E = TypeVar("E", bound=BaseException)
 
 @dataclass(frozen=True)
 class Conductor:
+    history: History
+    survey: Survey
     planning: Planning
     subtasks: Subtasks
     closing: Closing
@@ -46,8 +52,9 @@ class Conductor:
                     await queue.acquire(holder)
                     try:
                         recorder.clock.set_stopped("queued", False)
-                        await self._perform(ending)
-                        ending.reached = controls.finishing = True
+                        async with self.history:
+                            await self._perform(ending)
+                            ending.reached = controls.finishing = True
                     finally:
                         queue.release(holder)
                     group.cancel_scope.cancel()
@@ -61,10 +68,15 @@ class Conductor:
             _log.exception("Run %s failed", recorder.state.id)
             ending.stop = Stop("error", f"Outlay failed: {_first(errors)!r}")
         parked = controls.parked and ending.stop is controls.halted
+        goes_on_later = parked or (ending.stop and ending.stop.reason == "approval")
+        if recorder.state.sandboxed and not goes_on_later:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(discard_scratch, recorder.state.id)
         return await finish(recorder, ending, parked=parked)
 
     async def _perform(self, ending: Ending) -> None:
         state = self.recorder.state
+        await self.survey.make()
         if not state.plans:
             await self.planning.make_plan()
         if state.settings.plan_only:

@@ -12,10 +12,12 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import EXPLANATIONS, Stop
 from outlay.engine.run.shortfall import explained, shortfall_of
 from outlay.engine.run.typed_answer import typed_output
+from outlay.engine.worker.blocks import flags_that_would_help
 from outlay.errors import JournalError
+from outlay.guards.test_files import tests_among
 from outlay.money.ledger import Account
 from outlay.state.run import INSTRUCTION, RunState
-from outlay_protocol.budget import NANO
+from outlay_protocol.budget import NANO, NOTHING
 from outlay_protocol.result import LIMITS, Quantity, Result, Shortfall, Spent, Status, SubtaskResult
 from outlay_protocol.text import one_line
 
@@ -100,9 +102,10 @@ def _result(state: RunState, ending: Ending, seconds: float) -> Result:
         answer=answer,
         verified=False if stop and stop.reason == "unverified" else ending.verified,
         spent=_spent(state.ledger.run, seconds),
+        verifying=Quantity.of(sum((state.ledger[w.id].spent for w in state.verifiers), NOTHING)),
         subtasks=[_subtask(state, ended) for ended in parts.values()],
         error=error,
-        changed_files=[change.path for change in state.files.changes],
+        changed_files=state.files.names,
         unfinished=unfinished,
         resume_command=_resume_command(state, stop, shortfall),
         shortfall=shortfall,
@@ -160,6 +163,12 @@ def _warnings(state: RunState, ending: Ending) -> list[str]:
         if verdict.passed is None:
             about = subject or "the answer"
             warnings.append(f"The verifier gave no verdict on {about}. {verdict.reason}")
+    checks = state.settings.checks
+    unvouched = (checks or state.settings.python_checks) and not (ending.stop or ending.verified)
+    if unvouched and (tests := one_line(", ".join(tests_among(state.files.names, checks)), 300)):
+        warnings.append(f"The checks passed, but no verifier judged the changes to {tests}.")
+    if why := state.uncovered:
+        warnings.append(f"{why} It had no snapshots, so sandboxed commands could only read it.")
     if not ending.stop or ending.stop.reason != "approval":
         unheard = (one_line(text.removeprefix(INSTRUCTION), 200) for text in state.unheard)
         warnings += [f"No worker has acted on this instruction: {text}" for text in unheard]
@@ -170,6 +179,8 @@ def _resume_command(state: RunState, stop: Stop | None, shortfall: Shortfall | N
     if not stop or stop.reason == "refusal":
         return None
     command = f"outlay resume {state.id}"
+    if stop.reason == "blocked":
+        return " ".join([command, *flags_that_would_help(state)])
     if not shortfall or shortfall.limit == "tenant":
         return command
     total = round(state.limits.total(shortfall.limit) + shortfall.more, 9)

@@ -1,10 +1,13 @@
 """Refuses a run that can't work, before anything is spent on it."""
 
+import os
 from collections import Counter
+from pathlib import Path
 
 from outlay.engine.run.assembly import Services
 from outlay.engine.worker.own_tools import delegate
-from outlay.guards.permissions import Permissions
+from outlay.engine.worker.toolkit import is_built_in
+from outlay.guards.permissions import SHELL, Permissions
 from outlay.model.request import Conversation, Preamble, Request, text_blocks
 from outlay.money import policy
 from outlay.money.limits import limits_of
@@ -14,6 +17,8 @@ from outlay.spec.settings import Code, Settings, identity_of, name_of
 from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
+from outlay_workers.sandbox import bubblewrap
+from outlay_workers.sandbox.mounts import exposed_paths
 
 _BRIEF_AND_NOTES = 200
 
@@ -41,6 +46,24 @@ def check_settings(
         raise UsageError(f"This run has Python checks ({names}): resume it with them in checks=.")
     if settings.output_schema and not (code.output or settings.plan_only):
         raise UsageError("This run has a typed answer: resume it from Python with output=.")
+
+
+def check_sandbox(settings: Settings, tools: list[ToolSpec]) -> None:
+    """On NATS the shell runs elsewhere, and only checks run here."""
+    workspace, offered = Path(settings.dir), Permissions(settings).offered(tools)
+    has_shell = any(is_built_in(tool) and tool.name == SHELL for tool in offered)
+    if not (settings.checks or (has_shell and not settings.nats)):
+        return
+    for entry in settings.expose:
+        if entry.startswith("env:") and entry.removeprefix("env:") not in os.environ:
+            raise UsageError(f"Can't expose {entry}: that variable is not set.")
+        if not all(map(os.path.exists, exposed_paths([entry], workspace))):
+            raise UsageError(f"Can't expose {entry}: there is nothing there.")
+    try:
+        if bwrap := bubblewrap.find_bubblewrap(workspace):
+            bubblewrap.try_out(bwrap)
+    except bubblewrap.SandboxError as error:
+        raise UsageError(str(error)) from error
 
 
 def limits(budget: Budget, settings: Settings, services: Services) -> Limits:

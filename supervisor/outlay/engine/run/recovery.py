@@ -1,6 +1,7 @@
 """Picks a run up from its events, after a crash, a cancel or an exhausted budget."""
 
 import time
+from pathlib import Path
 
 import msgspec
 
@@ -10,10 +11,13 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
 from outlay.engine.run import reopening
 from outlay.engine.run.outcome import Ending, finish
+from outlay.engine.worker import prompts
 from outlay.engine.worker.approval import EXPIRED
 from outlay.engine.worker.own_tools import delegate
 from outlay.guards.permissions import Permissions
+from outlay.snapshots.undo import already_undone
 from outlay.spec.settings import Settings
+from outlay.state.changed_files import shown, storable
 from outlay.state.digest import digest
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
@@ -44,11 +48,12 @@ def resume(
 ) -> None:
     state = recorder.state
     close_books(recorder)
+    undone = _tell_of_undoing(recorder)
     status = state.ended.result.status if state.ended else None
     lone_part_cancelled = status == "cancelled" and [*map(_status, state.plan)] == ["cancelled"]
     fell_short = status in ("partial", "failed") or lone_part_cancelled
     hopeless = reopening.limits_still_met(state, limits, settings)
-    worth_another_try = fell_short or budget != state.budget
+    worth_another_try = fell_short or budget != state.budget or undone
     reopened = reopening.on_resume(state, hopeless) if worth_another_try else []
     if cut_off := worth_another_try and not reopened and reopening.cut_off_at_the_end(state):
         reopened = [] if reopening.stopped_by(cut_off, hopeless) else [cut_off]
@@ -59,8 +64,14 @@ def resume(
                 dismiss(recorder, worker.id)
     changed = _changed_tools(state.tools, tools)
     afresh = changed or _preambles(settings, tools) != _preambles(state.settings, tools)
-    names = [worker.id for worker in reopened]
+    names, exposes_more = (
+        [worker.id for worker in reopened],
+        settings.expose != state.settings.expose,
+    )
     recorder.emit(events.RunResumed(budget, settings, tools, changed, names, new_round, limits))
+    if exposes_more and (news := prompts.sandbox(state)):
+        for worker in (w for w in state.workers.values() if w.brief and not (w.outcome or w.claim)):
+            recorder.emit(events.Noted(worker.id, news, "nudge"))
     if afresh:
         _restart_conversations(recorder)
 
@@ -76,6 +87,18 @@ async def abandon(recorder: Recorder) -> Result:
     for worker in recorder.state.workers.values():
         withdraw_requests(recorder, worker, "The run was cancelled.")
     return await finish(recorder, Ending(stop=Stop("cancelled")))
+
+
+def _tell_of_undoing(recorder: Recorder) -> bool:
+    """The files are looked at too, since an undo on a full disk or by git leaves no event."""
+    state, files = recorder.state, recorder.state.files
+    sure = {path: spans for path, spans in files.spans().items() if not spans[-1].perhaps}
+    if unrecorded := {*already_undone(Path(state.settings.dir), sure)} - files.undone:
+        recorder.emit(events.Undone(sorted(map(storable, unrecorded))))
+    for worker in reopening.with_work_undone(state):
+        news = prompts.undone(sorted(map(shown, files.undone)))
+        recorder.emit(events.Noted(worker.id, news, "nudge"))
+    return bool(files.undone)
 
 
 def _status(worker: WorkerState) -> str | None:

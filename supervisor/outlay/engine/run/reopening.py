@@ -55,13 +55,22 @@ def stopped_by(worker: WorkerState, limits: Collection[str]) -> bool:
 
 
 def on_resume(state: RunState, hopeless: Collection[str]) -> list[WorkerState]:
-    """Subtasks that fell short, and those that built on them."""
+    """Subtasks that fell short, those whose work was undone, and those that built on either."""
     # What a person cancelled stays so, unless nothing else is left to resume.
     only_cancelled = state.ended and state.ended.result.stop_reason == "cancelled"
     final = ("done", "refusal") if only_cancelled else ("done", "refusal", "cancelled")
     first = state.plan if state.plans else state.children(None)
-    chosen = (w for w in first if _fell_short(w, final) and not stopped_by(w, hopeless))
+    chosen = [w for w in first if _fell_short(w, final) and not stopped_by(w, hopeless)]
+    chosen += [w for w in with_work_undone(state) if w in first and not _fell_short(w, ("done",))]
     return _with_followers(state, chosen, final, dependants=True)
+
+
+def with_work_undone(state: RunState) -> list[WorkerState]:
+    """With their parents. What no subtask is known to have done concerns them all."""
+    authors = state.files.whose_work_is_undone
+    names = {each.name for author in authors for each in state.ledger[author].lineage()}
+    known = [worker for worker in state.workers.values() if worker.id in names]
+    return known if not state.files.undone or names & {*state.subtasks} else [*state.plan, *known]
 
 
 def cut_off_at_the_end(state: RunState) -> WorkerState | None:
@@ -69,7 +78,7 @@ def cut_off_at_the_end(state: RunState) -> WorkerState | None:
     for last in state.children(None)[-1:]:
         reason = last.outcome.stop_reason if last.outcome else "error"
         repairs = last.id not in state.subtasks and last.agent.tools == "all"
-        if repairs and reason in (*LIMITS, "error"):
+        if repairs and reason in (*LIMITS, "error", "blocked"):
             return last
     return None
 

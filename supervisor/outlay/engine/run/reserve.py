@@ -29,7 +29,7 @@ def reserve_for(state: RunState, tariffs: Tariffs, results: Sequence[str | None]
     sizes = (len(result.encode()) if result else _TYPICAL_RESULT for result in results)
     brief = len(state.task.encode()) + sum(sizes)
     closing = closing_cost(state, tariffs, brief)
-    prompt = (_PREAMBLE + brief) // BYTES_PER_TOKEN + _READ_TO_VERIFY
+    prompt = (_PREAMBLE + len(state.conventions) + brief) // BYTES_PER_TOKEN + _READ_TO_VERIFY
     verifying = Quote(tariff, prompt, caching=True).worst(_VERIFYING_OUTPUT)
     if len(results) == 1:  # It needs no closing call, and is either wrapped up or verified.
         verifying = verifying.beyond(closing)

@@ -6,7 +6,7 @@ from outlay import events
 from outlay.concurrency import task_group
 from outlay.engine.books.ending import end_worker
 from outlay.engine.books.recorder import Recorder
-from outlay.engine.books.stops import Blocked, Stop
+from outlay.engine.books.stops import NotStarted, Stop
 from outlay.engine.books.treasury import Treasury
 from outlay.engine.run import reopening
 from outlay.engine.run.reserve import reserve_for
@@ -78,7 +78,7 @@ class Subtasks:
             for outcome in (each.outcome for each in inputs):
                 if outcome and outcome.status in ("failed", "cancelled"):
                     why = f"It was not started, because {outcome.worker} did not finish."
-                    end_worker(self._recorder, worker, Blocked(outcome.stop_reason, why))
+                    end_worker(self._recorder, worker, NotStarted(outcome.stop_reason, why))
                     return self._treasury.review()
             await self._brief(worker, inputs)
         await self._crew.oversee(worker, self._review_for(worker))

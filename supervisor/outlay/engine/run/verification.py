@@ -1,115 +1,138 @@
 """Doubts a claim of finished work: first with code, then with a model that has a fresh context."""
 
-import functools
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
+import anyio
 import msgspec
 
 from outlay import events
 from outlay.engine.books.recorder import Recorder
-from outlay.engine.books.stops import Fatal, Stop, why_it_stopped
+from outlay.engine.books.stops import Stop, why_it_stopped
+from outlay.engine.run.checks import Checks
+from outlay.engine.run.gathering import Gathering
 from outlay.engine.run.submissions import submission
 from outlay.engine.run.typed_answer import typed_output
 from outlay.engine.worker import own_tools, prompts
 from outlay.engine.worker.crew import Crew
-from outlay.spec.settings import Check, Code, name_of
+from outlay.engine.worker.history import History
+from outlay.guards.test_files import tests_among
+from outlay.state.changed_files import names_in
 from outlay.state.worker import WorkerState
-from outlay_protocol.budget import Amount
-from outlay_protocol.text import shorten, well_formed
-from outlay_workers.contract import ToolError
-from outlay_workers.sandbox import run_command
-from outlay_workers.toolbox import call_without_blocking
 
 MOST_REJECTIONS = 2
-CHECK_SECONDS = 600.0
-_LONGEST_REASON = 6_000
+_GOAL = "Verify the claim"
 
 
 class Verification:
-    def __init__(self, crew: Crew, code: Code, recorder: Recorder) -> None:
-        self._crew, self._code = crew, code
-        self._as_given = {recorder.redactor.text(command): command for command in code.commands}
-        self._state, self._emit, self._clock = recorder.state, recorder.emit, recorder.clock
+    def __init__(
+        self,
+        crew: Crew,
+        checks: Checks,
+        output: object,
+        gathering: Gathering,
+        history: History,
+        recorder: Recorder,
+    ) -> None:
+        """`output` is the type that the answer must have, if any."""
+        self._crew, self._checks, self._output = crew, checks, output
+        self._gathering, self._history = gathering, history
+        self._state, self._emit, self._changed = recorder.state, recorder.emit, recorder.changed
+        self._hiring = anyio.Lock(fast_acquire=True)
 
     async def review_output(self, worker: WorkerState) -> str | None:
         try:
-            if self._code.output:
-                typed_output(worker.claim or "", self._code.output)
+            if self._output:
+                typed_output(worker.claim or "", self._output)
         except (msgspec.DecodeError, RecursionError) as error:
             return _send_back(worker, f"it is not JSON that fits the schema ({error}).")
         return None
 
     async def review_subtask(self, worker: WorkerState) -> str | None:
-        name, free = worker.verifier_name, self._state.ledger[worker.id].free
+        """Subtasks that end together share a verifier, which the first of them hires."""
         self._emit(events.Waiting(worker.id, "child"))
-        verdict = await self._verdict(name, worker.job, worker.claim or "", free, [])
-        return _send_back(worker, verdict.reason) if verdict.passed is False else None
+        while True:
+            if not (verifier := self._verifier_of(worker)):
+                await self._gather(worker)
+            elif verifier.outcome:
+                verdict = self._verdict(verifier, worker.id)
+                return _send_back(worker, verdict.reason) if verdict.passed is False else None
+            elif verifier.job.parent == worker.id:
+                await self._crew.consult(
+                    verifier.job, "", self._state.ledger[worker.id].free.scaled(0.5)
+                )
+            else:
+                await self._changed.next().wait()
 
-    async def verify_answer(self, answer: str, name: str) -> events.Checked:
-        """The first check to fail, or else the last to pass. `passed` is None if none could run."""
-        verdict, passed = events.Checked("nobody", None, None, ""), []
-        checks: list[str | Check] = [*self._state.settings.checks, *self._code.checks]
-        for check in checks:
-            by = check if isinstance(check, str) else name_of(check)
-            with self._clock.move_on_at(self._state.limits.seconds) as time_left:
-                if isinstance(check, str):
-                    command = self._as_given.get(check, check)
-                    fault = await _run_command(command, Path(self._state.settings.dir))
-                else:
-                    fault = await _run_function(check, answer, self._code.output)
-            if time_left.cancelled_caught:
-                raise Stop("deadline", f"The check `{by}` did not finish.")
-            reason = well_formed(shorten(fault or "", _LONGEST_REASON))
-            verdict = self._emit(events.Checked(by, None, fault is None, reason))
-            if not verdict.passed:
-                return verdict
-            passed.append(by)
-        if not self._state.settings.verify:
-            return verdict
-        plan = self._state.plan
-        done_when = plan[0].job.done_when if len(plan) == 1 else None
-        whole = events.Job(id="", role="worker", goal=self._state.task, done_when=done_when)
-        opinion = await self._verdict(name, whole, answer, self._state.ledger.run.free, passed)
-        return verdict if opinion.passed is None else opinion
+    async def verify_answer(self, answer: str, name: str) -> tuple[bool | None, str]:
+        """Whether it passed, if anything could tell, and why not."""
+        state, verdicts = self._state, await self._checks.judge(answer)
+        if verdicts and not verdicts[-1].passed:
+            return False, verdicts[-1].reason
+        if state.settings.verify:
+            done_when = state.plan[0].job.done_when if len(state.plan) == 1 else None
+            whole = events.Job(id="", role="worker", goal=state.task, done_when=done_when)
+            claim = await self._described(whole, answer, None)
+            brief = prompts.verifier_brief([claim], state, [each.by for each in verdicts])
+            job = events.Job(id=name, role="verifier", goal=_GOAL)
+            await self._crew.consult(job, brief, state.ledger.run.free.scaled(0.5))
+            if (opinion := self._verdict(state.workers[name], None)).passed is not None:
+                return opinion.passed, opinion.reason
+        vouched = verdicts and not tests_among(state.files.names, state.settings.checks)
+        return True if vouched else None, ""
 
-    async def _verdict(
-        self, name: str, asked: events.Job, claim: str, free: Amount, passed: list[str]
-    ) -> events.Checked:
-        subject = asked.id or None
-        job = events.Job(id=name, role="verifier", goal="Verify the claim", parent=subject)
-        brief = prompts.verifier_brief(asked, claim, self._state, passed)
-        outcome = await self._crew.consult(job, brief, free.scaled(0.5))
-        if said := submission(own_tools.submit_verdict, self._state.workers[name]):
-            verdict = events.Checked("verifier", subject, said["passed"], said["reason"])
-        else:
-            verdict = events.Checked("verifier", subject, None, why_it_stopped(outcome))
-        return self._emit(verdict)
+    async def _gather(self, worker: WorkerState) -> None:
+        with self._gathering.joined(worker):
+            await self._gathering.until_complete(worker, lambda: self._verifier_of(worker))
+            async with self._hiring:
+                if self._verifier_of(worker):
+                    return
+                judged = [each for each in self._gathering.present if not self._verifier_of(each)]
+                judges = {each.id: each.claims for each in judged}
+                claims = [
+                    await self._described(w.job, w.claim or "", self._family(w)) for w in judged
+                ]
+                job = events.Job(
+                    id=worker.verifier_name,
+                    role="verifier",
+                    goal=_GOAL,
+                    parent=worker.id,
+                    judges=judges,
+                )
+                self._crew.hire(job, prompts.verifier_brief(claims, self._state, []))
+
+    def _verifier_of(self, worker: WorkerState) -> WorkerState | None:
+        """One that was cancelled with the subtask that hired it is no use to the others."""
+        for other in self._state.workers.values():
+            cancelled = other.outcome and other.outcome.stop_reason == "cancelled"
+            shares = other.job.judges.get(worker.id) == worker.claims and not cancelled
+            if shares or other.id == worker.verifier_name:
+                return other
+        return None
+
+    async def _described(self, asked: events.Job, claim: str, by: Sequence[str] | None) -> str:
+        spans = self._state.files.spans(by)
+        changed = names_in(spans)
+        tests = tests_among(changed, self._state.settings.checks)
+        # The tests come first, in case the diff is cut.
+        first = {path: spans[path] for path in tests if path in spans}
+        diff = await self._history.patch(first | spans, prompts.LONGEST_DIFF)
+        return prompts.claim_to_verify(asked, claim, diff, changed, tests)
+
+    def _family(self, worker: WorkerState) -> list[str]:
+        return [name for name in self._state.workers if name.partition("/")[0] == worker.id]
+
+    def _verdict(self, verifier: WorkerState, subject: str | None) -> events.Checked:
+        assert verifier.outcome
+        if not (said := submission(own_tools.submit_joint_verdict, verifier)):
+            return self._emit(
+                events.Checked("verifier", subject, None, why_it_stopped(verifier.outcome))
+            )
+        named = verifier.job.judges.keys() & (said["failed"] or ())
+        passed = subject not in named if named else said["passed"]
+        return self._emit(events.Checked("verifier", subject, passed, said["reason"]))
 
 
 def _send_back(worker: WorkerState, reason: str) -> str:
     if worker.setbacks.rejections >= MOST_REJECTIONS:
         raise Stop("unverified", f"It was rejected: {reason}")
     return prompts.rejection(reason)
-
-
-async def _run_command(command: str, workspace: Path) -> str | None:
-    try:
-        ran = await run_command(command, workspace, timeout=CHECK_SECONDS)
-    except ToolError as error:
-        raise Fatal(f"The check `{command}` can't be run: {error}") from error
-    if ran.exit_code == 0 and not ran.timed_out:
-        return None
-    ended = f"ran past {CHECK_SECONDS:g} s" if ran.timed_out else f"exited with {ran.exit_code}"
-    return f"the check `{command}` {ended}:\n{ran.output[-_LONGEST_REASON + 500 :]}"
-
-
-async def _run_function(check: Check, answer: str, output: Any) -> str | None:
-    value = typed_output(answer, output) if output else answer
-    try:
-        said = await call_without_blocking(functools.partial(check, value))
-    except Exception as error:
-        said = f"{type(error).__name__}: {error}"
-    if said and not isinstance(said, str):
-        return None
-    return f"the check {name_of(check)} failed" + (f": {said}" if said else ".")

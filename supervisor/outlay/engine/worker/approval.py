@@ -15,7 +15,7 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.treasury import Treasury
 from outlay.errors import Conflict
 from outlay.model.redaction import Redactor
-from outlay.snapshots.diffs import patch_text
+from outlay.snapshots.diffs import edit_text
 from outlay.spec.approvals import ApprovalRequest, Approver, Decision
 from outlay.state.worker import OpenCall, WorkerState
 from outlay.store.mail import Mail
@@ -23,6 +23,11 @@ from outlay_protocol.messages import Intent, ToolSpec
 from outlay_protocol.text import printable
 
 EXPIRED = Decision(False, "The request expired with no answer.")
+_WHERE = {
+    "sandboxed": "In the sandbox:",
+    "unsandboxed": "OUTSIDE the sandbox, where it can do whatever you can:",
+    "no_sandbox": "With no sandbox, so it can do whatever you can:",
+}
 _log = logging.getLogger("outlay")
 
 
@@ -35,7 +40,6 @@ class Approvals:
 
     def request(self, worker: WorkerState, call: OpenCall, tool: ToolSpec, intent: Intent) -> None:
         arguments = msgspec.json.decode(call.arguments)
-        diff = patch_text([intent.change]) if intent.change else ""
         request = ApprovalRequest(
             id=f"{self._state.id}-{self._state.approvals_asked + 1}",
             run_id=self._state.id,
@@ -43,8 +47,11 @@ class Approvals:
             tool=call.tool,
             effect=tool.effect,
             arguments=arguments,
-            description=printable(diff or json.dumps(arguments, indent=2, ensure_ascii=False)),
+            description=printable(
+                _described(intent) or json.dumps(arguments, indent=2, ensure_ascii=False)
+            ),
             expires=time.time() + self._state.settings.approval_timeout,
+            unsandboxed=intent.confinement == "unsandboxed",
         )
         self._recorder.emit(events.ApprovalRequested(worker.id, call.id, request, intent.subject))
 
@@ -77,6 +84,12 @@ class Approvals:
             with contextlib.suppress(Conflict):
                 await self._mail.decide(request.id, attempt)
                 return
+
+
+def _described(intent: Intent) -> str | None:
+    if intent.confinement:
+        return f"# {_WHERE[intent.confinement]}\n{intent.subject}"
+    return edit_text(intent.change) if intent.change else None
 
 
 async def _consult(approver: Approver, request: ApprovalRequest, redactor: Redactor) -> Decision:

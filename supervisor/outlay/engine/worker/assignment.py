@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from outlay import events
 from outlay.engine.books.clock import Clock
 from outlay.engine.books.treasury import Treasury
+from outlay.engine.worker import prompts
 from outlay.model.request import Preamble
 from outlay.money import policy
 from outlay.money.prices import Tariff, Tariffs, Usage
@@ -38,7 +39,8 @@ class Assignment:
         job, agent = worker.job, worker.agent
         self.account = state.ledger[worker.id]
         self.depth = sum(1 for _ in self.account.lineage()) - 2
-        self.preamble = Preamble(agent.model, agent.instructions, list(tools.values()))
+        system = agent.instructions if agent.tools == "none" else prompts.system(agent, state)
+        self.preamble = Preamble(agent.model, system, list(tools.values()))
         self.context_window = state.settings.context_window or self.tariff.context_window
 
         self._keeps_to_share = agent.draws_on == "share"

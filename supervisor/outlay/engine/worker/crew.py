@@ -16,6 +16,7 @@ from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.attempt import Attempts
 from outlay.engine.worker.cache_renewal import CacheRenewal
 from outlay.engine.worker.delegation import Delegation
+from outlay.engine.worker.history import History
 from outlay.engine.worker.loop import Review, WorkerLoop
 from outlay.engine.worker.model_turn import ModelTurn
 from outlay.engine.worker.process_slot import ProcessSlot
@@ -40,13 +41,14 @@ class Crew:
         processes: ProcessSource,
         toolkit: Toolkit,
         approvals: Approvals,
+        history: History,
         meter: Meter,
         treasury: Treasury,
         controls: Controls,
         recorder: Recorder,
     ) -> None:
         self._gateway, self._processes = gateway, processes
-        self._toolkit, self._approvals = toolkit, approvals
+        self._toolkit, self._approvals, self._history = toolkit, approvals, history
         self._meter, self._treasury, self._controls = meter, treasury, controls
         self._recorder, self._state = recorder, recorder.state
         self._slots = anyio.Semaphore(self._state.settings.workers, fast_acquire=True)
@@ -67,13 +69,16 @@ class Crew:
         assert worker.outcome
         return worker.outcome
 
+    def hire(self, job: events.Job, brief: str) -> None:
+        self._recorder.emit(events.Hired(job))
+        self._recorder.emit(events.Briefed(job.id, brief))
+
     async def consult(
         self, job: events.Job, brief: str, share: Amount, review: Review | None = None
     ) -> events.WorkerEnded:
         """Hire a worker for one job and oversee it, unless that was done before a resume."""
         if job.id not in self._state.workers:
-            self._recorder.emit(events.Hired(job))
-            self._recorder.emit(events.Briefed(job.id, brief))
+            self.hire(job, brief)
         worker = self._state.workers[job.id]
         if not worker.outcome:
             self._treasury.allocate({job.id: share})
@@ -85,7 +90,7 @@ class Crew:
         tools, hosted = toolkit.given_to(worker)
         tariffs = self._gateway.tariffs(self._state.settings.price_of)
         terms = Assignment(worker, tools, self._state, clock, treasury, tariffs, self._reserve_time)
-        slot = ProcessSlot(terms, recorder, self._processes, self._slots)
+        slot = ProcessSlot(terms, recorder, self._processes, self._slots, toolkit.access)
 
         attempts = Attempts(terms, self._gateway, meter, treasury, recorder)
         retries = Retries(terms, attempts, slot, treasury, controls, recorder)
@@ -93,9 +98,18 @@ class Crew:
         model_turn = ModelTurn(terms, retries, attempts, summaries, recorder)
         renewal = CacheRenewal(terms, attempts, controls, clock)
 
-        gate = ToolGate(terms, toolkit.permissions, self._approvals, recorder)
+        gate = ToolGate(terms, toolkit, self._approvals, recorder)
         tool_turn = ToolTurn(
-            terms, slot, hosted, gate, self._approvals, meter, treasury, controls, recorder
+            terms,
+            slot,
+            hosted,
+            gate,
+            self._approvals,
+            self._history,
+            meter,
+            treasury,
+            controls,
+            recorder,
         )
         delegation = Delegation(terms, tool_turn, toolkit, treasury, recorder, self.oversee)
         return WorkerLoop(

@@ -3,7 +3,7 @@
 from outlay import events
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
-from outlay.engine.worker import prompts
+from outlay.engine.worker import blocks, prompts
 from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.attempt import Attempts, Order, usable
 from outlay.engine.worker.retries import Retries
@@ -56,6 +56,8 @@ class ModelTurn:
 
     def _stop_if_stuck(self) -> None:
         worker = self._worker
+        if worker.blocked_by:
+            raise blocks.stop_for(worker.blocked_by)
         if why := worker.loops.stuck:
             raise Stop("stuck", f"{why[0].upper()}{why[1:]}.")
         if worker.setbacks.bad_submissions >= _MOST_BAD_SUBMISSIONS:

@@ -1,11 +1,14 @@
-"""The three tools that are Outlay's own. They are validated like any other."""
+"""The tools that are Outlay's own. They are validated like any other."""
 
 from collections.abc import Collection
 from typing import Annotated
 
 import msgspec
 
+from outlay.spec.agents import REPORT_BLOCKED
 from outlay.spec.plan import Plan, Subtask
+from outlay.spec.settings import exposure
+from outlay_protocol.errors import UsageError
 from outlay_workers.contract import InvalidArguments
 from outlay_workers.tools import AnyTool, tool
 
@@ -14,6 +17,8 @@ _Notes = Annotated[
     str | list[str] | None,
     msgspec.Meta(description="Decisions that all must share: names, wording, formats."),
 ]
+_Failed = Annotated[list[str] | None, msgspec.Meta(description="The ids of those that fail.")]
+_Expose = Annotated[list[str], msgspec.Meta(description="Each is network, env:NAME or path:PATH.")]
 
 
 def plan_submission(tools: Collection[str], finished: Collection[str]) -> AnyTool:
@@ -31,6 +36,21 @@ def plan_submission(tools: Collection[str], finished: Collection[str]) -> AnyToo
 async def submit_verdict(passed: bool, reason: str) -> str:
     """Submit your verdict. If the claim fails, the reason must say what to fix."""
     return "Received."
+
+
+@tool(name="submit_verdict", effect="read", host=True)
+async def submit_joint_verdict(passed: bool, reason: str, failed: _Failed = None) -> str:
+    """Submit one verdict on all the claims. If any fails, the reason must say what to fix."""
+    return "Received."
+
+
+@tool(name=REPORT_BLOCKED, effect="read", host=True)
+async def report_blocked(reason: _Text, expose: _Expose) -> str:
+    """Stop, because the sandbox withholds something that the goal or a check needs."""
+    try:
+        return " ".join(map(exposure, expose))
+    except UsageError as error:
+        raise InvalidArguments(expose=str(error)) from error
 
 
 @tool(effect="read", host=True)

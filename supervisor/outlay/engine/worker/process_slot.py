@@ -10,7 +10,7 @@ from outlay.pool.fair_share import Holder
 from outlay.pool.link import Link, WorkerUnavailable
 from outlay.pool.pool import ProcessSource
 from outlay_protocol.errors import Disconnected, ProtocolError
-from outlay_protocol.messages import Assign, Begin, Dismiss, FromWorker, Think, ToWorker
+from outlay_protocol.messages import Access, Assign, Begin, Dismiss, FromWorker, Think, ToWorker
 
 SILENCE_SECONDS = 30.0
 """How long a process that is running no tool may take to answer."""
@@ -29,11 +29,12 @@ class ProcessSlot:
         recorder: Recorder,
         processes: ProcessSource,
         slots: anyio.Semaphore,
+        access: Access,
     ) -> None:
         self._assignment, self._worker = assignment, assignment.worker
         self._emit, self._pool, self._slots = recorder.emit, processes, slots
         self._holder = Holder(recorder.state.tenant, recorder.state.id)
-        self._workspace = recorder.state.settings.dir
+        self._workspace, self._access = recorder.state.settings.dir, access
         self._has_slot = False
         self._link: Link | None = None
         self._deadline_told = 0.0
@@ -134,4 +135,5 @@ class ProcessSlot:
         except WorkerUnavailable as error:
             raise Fatal(str(error)) from error
         self._deadline_told = self._assignment.unix_deadline
-        await self.next_request(Assign(self._workspace, self._deadline_told, self._worker.seen))
+        terms = self._workspace, self._deadline_told, self._worker.seen, self._access
+        await self.next_request(Assign(*terms))

@@ -2,20 +2,19 @@
 
 import hashlib
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from outlay.engine.books.stops import EXPLANATIONS, Stop
-from outlay.events import Job
-from outlay.snapshots.diffs import patch_text
+from outlay.events import Job, Tried
+from outlay.spec.agents import REPORT_BLOCKED, Agent
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
 from outlay_protocol.budget import Amount, Budget
 from outlay_protocol.messages import ToolSpec
 from outlay_protocol.text import one_line, shorten
 
-_LONGEST_DIFF = 30_000
-_TEST_FILE = re.compile(r"(?i:(^|[/_.-])(tests?|specs?|conftest)([/_.-]|$))|Tests?\.")
+LONGEST_DIFF = 30_000
+_MOST_NAMES = 100
 
 EMPTY_REPLY = "Your last reply was empty. Call a tool, or give your result."
 MALFORMED_REPLY = "A tool call in your last reply was malformed, so none was run. Try again."
@@ -33,6 +32,33 @@ SUMMARISE = (
     " that you need to carry on: decisions, findings with their exact values, files changed, what"
     " failed, and what is left to do."
 )
+
+
+def system(agent: Agent, state: RunState) -> str:
+    conventions = state.conventions and f"The project's own conventions:\n{state.conventions}"
+    return _sections(agent.instructions, conventions)
+
+
+def sandbox(state: RunState) -> str | None:
+    if not state.sandboxed:
+        return None
+    exposed = ", ".join(state.settings.expose)
+    return (
+        "Commands and checks run in a sandbox. It has the workspace, the system's programs and a"
+        " /tmp that lasts. It withholds the network (localhost too), all other folders, most"
+        " environment variables, secret files and denied paths. .git, installed packages and"
+        " other ignored files are read-only."
+        + f" These are let in after all: {exposed}." * bool(exposed)
+        + f" If that makes the goal or a check impossible, call {REPORT_BLOCKED}: don't fake it."
+    )
+
+
+def removed(paths: Iterable[str]) -> str:
+    return f"A rule forbids writing these, so they have been removed: {_listed([*paths])}"
+
+
+def undone(paths: Iterable[str]) -> str:
+    return f"A person has undone the run's changes to these, so look again: {_listed([*paths])}"
 
 
 def opening(worker: WorkerState, summary: str | None) -> list[str]:
@@ -121,13 +147,17 @@ def worker_brief(job: Job, state: RunState, files: str | None) -> str:
         listed and f"Other workers have these subtasks:\n{listed}",
         _notes(state),
         _files(files),
+        sandbox(state),
+        _checks(state),
         results([state.workers[name] for name in job.after]),
         len(state.plan) == 1 and _output_format(state),
     )
 
 
 def child_brief(job: Job, state: RunState, files: str | None) -> str:
-    return _sections(f"Your goal: {job.goal}", _notes(state), _files(files))
+    return _sections(
+        f"Your goal: {job.goal}", _notes(state), _files(files), sandbox(state), _checks(state)
+    )
 
 
 def planner_brief(state: RunState, tools: Sequence[ToolSpec], files: str | None) -> str:
@@ -136,6 +166,7 @@ def planner_brief(state: RunState, tools: Sequence[ToolSpec], files: str | None)
         f"The task: {state.task}",
         f"The workers' tools:\n{listed}" if tools else "The workers have no tools.",
         _files(files),
+        _checks(state),
         bool(state.plan)
         and "An earlier plan partly failed. Plan only what remains, by another route. A new subtask"
         " may be `after` one of these that did not fail.",
@@ -155,25 +186,50 @@ def repair_brief(state: RunState, answer: str, reason: str | None, files: str | 
         f"Your goal: {state.task}",
         _notes(state),
         _files(files),
+        sandbox(state),
+        bool(state.tried)
+        and f"These checks must pass: {', '.join(f'`{each}`' for each in state.tried)}",
         f"An earlier attempt answered:\n{answer}",
         _LATE_INSTRUCTION if reason is None else rejection(reason),
         _output_format(state),
     )
 
 
-def verifier_brief(job: Job, claim: str, state: RunState, passed: Sequence[str]) -> str:
-    changes = state.files.changes
-    tests = [change.path for change in changes if _TEST_FILE.search(change.path)]
-    diff = shorten(patch_text(changes), _LONGEST_DIFF)
+def claim_to_verify(
+    asked: Job, claim: str, diff: str, changed: Sequence[str], tests: Sequence[str]
+) -> str:
+    is_cut = len(diff) > LONGEST_DIFF
     return _sections(
-        f"What was asked: {job.goal}",
-        job.done_when and f"It is done when: {job.done_when}",
-        _notes(state),
+        f"What was asked{f' of {asked.id}' * bool(asked.id)}: {asked.goal}",
+        asked.done_when and f"It is done when: {asked.done_when}",
         f"The claim:\n{claim}",
-        bool(passed) and f"These checks passed: {', '.join(passed)}",
-        f"What the file tools changed:\n{diff}" if diff else "The file tools changed nothing.",
-        bool(tests) and f"Tests were changed. See that they were not weakened: {', '.join(tests)}",
+        f"What it changed:\n{shorten(diff, LONGEST_DIFF)}" if diff else "It changed no file.",
+        is_cut and f"That is cut short. It changed these files: {_listed(changed)}",
+        bool(tests)
+        and f"Tests or their settings changed. See that they were not weakened: {_listed(tests)}",
     )
+
+
+def verifier_brief(claims: Sequence[str], state: RunState, passed: Sequence[str]) -> str:
+    return _sections(
+        len(claims) > 1 and "Judge each of these claims, and name in `failed` those that fail.",
+        *claims,
+        _notes(state),
+        bool(passed) and f"These checks passed: {', '.join(passed)}",
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def _checks(state: RunState) -> str:
+    def told(tried: Tried) -> str:
+        said = f"`{tried.command}` must pass at the end. Before any work, it {tried.outcome}"
+        return f"The check {said}:\n{tried.output}" if tried.output else f"The check {said}."
+
+    return _sections(*map(told, state.tried.values()))
 
 
 def _notes(state: RunState) -> str:

@@ -1,5 +1,6 @@
 """Decides which of the calls that a worker is ready to make may run."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from outlay import events
@@ -7,7 +8,7 @@ from outlay.engine.books.interruptions import cut_short, summary_of
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.worker.approval import Approvals
 from outlay.engine.worker.assignment import Assignment
-from outlay.guards.permissions import Permissions
+from outlay.engine.worker.toolkit import Toolkit
 from outlay.money import policy
 from outlay.money.quote import Need
 from outlay.state.worker import OpenCall
@@ -26,18 +27,20 @@ class Cleared:
 
     @property
     def effect(self) -> Effect:
-        return "read" if self.intent.reads_on else self.tool.effect
+        if self.intent.reads_on:
+            return "read"
+        return "write" if self.intent.confinement == "sandboxed" else self.tool.effect
 
-    def start(self, worker: str) -> events.ToolStarted:
+    def start(self, worker: str, planned: Collection[events.Change]) -> events.ToolStarted:
         return events.ToolStarted(
             worker,
             self.call.id,
             self.call.tool,
             self.effect,
             self.counted,
-            self.intent.change,
-            self.intent.fingerprint,
+            fingerprint=self.intent.fingerprint,
             polls=bool(self.tool.max_polls),
+            planned=list(planned),
         )
 
 
@@ -56,16 +59,13 @@ class ToolGate:
     def __init__(
         self,
         assignment: Assignment,
-        permissions: Permissions,
+        toolkit: Toolkit,
         approvals: Approvals,
         recorder: Recorder,
     ) -> None:
         self._assignment, self._worker = assignment, assignment.worker
-        self._permissions, self._approvals, self._redactor = (
-            permissions,
-            approvals,
-            recorder.redactor,
-        )
+        self._permissions, self._for_tenant = toolkit.permissions, toolkit.for_tenant
+        self._approvals, self._redactor = approvals, recorder.redactor
         self._state, self._clock = recorder.state, recorder.clock
 
     def rule_on(self, intents: list[Intent]) -> Ruling:
@@ -90,8 +90,11 @@ class ToolGate:
             message = f"A person denied this call. {call.decision.reason}".strip()
             return failure(summary_of(call), "denied", message, Forbidden.hint)
         if intent.change and self._redactor.finds_key_in(intent.change.before or b""):
-            # The journal would have to keep the key, for undo.
+            # A snapshot would have to keep the key, for undo.
             message = "This file holds the API key, so it can't be changed."
+            return failure(summary_of(call), "forbidden", message, Forbidden.hint)
+        if intent.confinement == "unsandboxed" and self._for_tenant:
+            message = "Commands here run only in the sandbox."
             return failure(summary_of(call), "forbidden", message, Forbidden.hint)
         return decode_envelope(intent.refusal) if intent.refusal else None
 
@@ -103,10 +106,12 @@ class ToolGate:
             return None
         # A read that is run again after an interruption has been counted already.
         cleared = Cleared(call, tool, intent, counted=call.started_as is None)
-        verdict = self._permissions.judge(
-            tool.name, cleared.effect, intent.subject, self._state.always_allowed
-        )
-        if verdict == "deny":
+        asked = tool.name, cleared.effect, intent.subject, self._state.always_allowed
+        verdict = self._permissions.judge(*asked, unsandboxed=intent.confinement == "unsandboxed")
+        overwrites = intent.change and intent.change.before is not None
+        if verdict == "deny" or (
+            overwrites and self._permissions.denies("edit_file", intent.subject)
+        ):
             return failure(summary_of(call), "denied", "A rule forbids this call.", Forbidden.hint)
 
         terms = tool.name, intent.fingerprint, tool.max_polls, self._clock.now()

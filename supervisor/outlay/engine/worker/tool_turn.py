@@ -17,6 +17,7 @@ from outlay.engine.books.treasury import Treasury
 from outlay.engine.worker import prompts
 from outlay.engine.worker.approval import Approvals
 from outlay.engine.worker.assignment import Assignment
+from outlay.engine.worker.history import Cover, History
 from outlay.engine.worker.own_tools import delegate
 from outlay.engine.worker.process_slot import ProcessSlot, WorkerLost
 from outlay.engine.worker.tool_gate import Cleared, Ruling, ToolGate
@@ -31,6 +32,7 @@ from outlay_workers.toolbox import Toolbox
 from outlay_workers.tools import AnyTool
 
 MOST_RESTARTS = 5
+_MOST_TIMES_OUTDATED = 20
 _ONE_CALL = Amount(tool_calls=1)
 
 
@@ -42,6 +44,7 @@ class ToolTurn:
         hosted: Mapping[str, AnyTool],
         gate: ToolGate,
         approvals: Approvals,
+        history: History,
         meter: Meter,
         treasury: Treasury,
         controls: Controls,
@@ -49,6 +52,7 @@ class ToolTurn:
     ) -> None:
         self._assignment, self._worker = assignment, assignment.worker
         self._slot, self._gate, self._approvals = slot, gate, approvals
+        self._history, self._times_outdated = history, 0
         self._meter, self._treasury, self._controls = meter, treasury, controls
         self._recorder, self._emit = recorder, recorder.emit
         self._context = ToolContext(Path(recorder.state.settings.dir), seen=dict(self._worker.seen))
@@ -140,19 +144,38 @@ class ToolTurn:
         return ruling
 
     async def _run(self, ruling: Ruling) -> bool:
-        if ruling.delay:
-            with self._meter.promise(Amount(tool_calls=sum(c.counted for c in ruling.cleared))):
-                await anyio.sleep(ruling.delay)
+        """Returns whether the process can go on to the next batch."""
+        cleared = ruling.cleared
+        changer = next((each.intent for each in cleared if each.effect != "read"), None)
+        if not (changer or ruling.delay):
+            return await self._start(cleared, Cover())
+        with self._meter.promise(
+            Amount(tool_calls=sum(each.counted for each in cleared))
+        ) as promise:
+            await anyio.sleep(ruling.delay)
+            async with self._history.around(self._worker.id, changer) as cover:
+                promise.close()
+                self._times_outdated = (self._times_outdated + 1) * cover.outdated
+                if 0 < self._times_outdated < _MOST_TIMES_OUTDATED:
+                    await self._slot.leave()  # Its next process works the edit out again.
+                    return False
+                try:
+                    return await self._start(cleared, cover)
+                except BaseException:
+                    await self._slot.kill()  # Before the snapshot, which must see all that it did.
+                    raise
+
+    async def _start(self, cleared: list[Cleared], cover: Cover) -> bool:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        for each in ruling.cleared:
-            self._emit(each.start(self._worker.id))
+        for each in cleared:
+            self._emit(each.start(self._worker.id, cover.planned))
         self._treasury.settle_up(self._worker.id)
-        batch = [each for each in ruling.cleared if each.tool.name != delegate.name]
+        batch = [each for each in cleared if each.tool.name != delegate.name]
         # If a crash loses the start of a read, it merely runs again, unless calls are rationed.
         changes = any(each.effect != "read" for each in batch)
         if batch and (changes or self._recorder.state.budget.tool_calls):
             await self._recorder.commit(durable=changes)
-        return await self._watchdog.run(batch)
+        return await self._watchdog.run(batch, cover.shields)
 
     def _report(self, each: Cleared, result: Envelope, seen: dict[str, str]) -> None:
         result, retry_after = self._worker.repeats.advised(each.intent.fingerprint, result)

@@ -1,13 +1,19 @@
 """The tools that a run has, and which of them each worker is given."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import msgspec
 
 from outlay.engine.worker import own_tools
 from outlay.engine.worker.workspace_listing import listing
-from outlay.guards.permissions import Permissions
+from outlay.guards.permissions import SHELL
+from outlay.snapshots.reach import permissions_of
+from outlay.spec.settings import DEFAULT_TENANT
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
-from outlay_protocol.messages import ToolSpec
+from outlay_protocol.messages import Access, ToolSpec
+from outlay_workers.files.credentials import is_tenants
 from outlay_workers.tools import AnyTool
 
 
@@ -15,12 +21,27 @@ class Toolkit:
     def __init__(self, state: RunState, hosted: Mapping[str, AnyTool]) -> None:
         """`hosted` are the user's tools that run in this process."""
         self._state, self._hosted = state, hosted
-        self.permissions = Permissions(state.settings)
-        self.offered = self.permissions.offered(state.tools)
+        self.permissions = permissions = permissions_of(state.settings)
+        self.offered = permissions.offered(state.tools)
+        self.has_built_ins = any(map(is_built_in, state.tools))
+        self.has_shell = any(is_built_in(tool) and tool.name == SHELL for tool in self.offered)
+        self.for_tenant = self.has_shell and (
+            state.tenant != DEFAULT_TENANT or is_tenants(Path(state.settings.dir))
+        )
+        if self.for_tenant:
+            self.offered = list(map(_always_sandboxed, self.offered))
+        unseen = {name: permissions.denied_paths(name) for name in ("list_files", "search_files")}
+        self.access = Access(run=state.id, expose=state.settings.expose, unseen=unseen)
         delegate = own_tools.delegate
         may_delegate = state.settings.delegate and self.permissions.offered([delegate.spec])
         self._delegation = [delegate] if may_delegate else []
         self.names = [tool.name for tool in self.offered] + [t.name for t in self._delegation]
+
+    @property
+    def works_on_files(self) -> bool:
+        """If not, its workspace is only where the application happens to be."""
+        settings = self._state.settings
+        return self.has_built_ins or settings.dir_stated or bool(settings.checks)
 
     def given_to(self, worker: WorkerState) -> tuple[dict[str, ToolSpec], dict[str, AnyTool]]:
         """By name: all that it may call, and the tools that run in this process."""
@@ -40,12 +61,35 @@ class Toolkit:
         return await listing(self._state.settings.dir, tools, self.permissions)
 
     def _own_tools(self, worker: WorkerState) -> list[AnyTool]:
-        own = self._delegation if worker.agent.tools == "all" else []
+        works, reports = (
+            worker.agent.tools == "all",
+            [own_tools.report_blocked] * bool(self._state.sandboxed),
+        )
+        own = [*self._delegation, *reports] if works else []
         match worker.agent.ends_by:
             case "submit_plan":
                 ended = (w.outcome for w in self._state.plan if w.outcome)
                 usable = [each.worker for each in ended if each.status != "failed"]
                 return [*own, own_tools.plan_submission(self.names, usable)]
             case "submit_verdict":
-                return [*own, own_tools.submit_verdict]
+                jointly = len(worker.job.judges) > 1
+                return [
+                    *own,
+                    own_tools.submit_joint_verdict if jointly else own_tools.submit_verdict,
+                ]
         return own
+
+
+def is_built_in(tool: ToolSpec) -> bool:
+    return bool(tool.source and tool.source.module.startswith("outlay_workers.builtins"))
+
+
+def _always_sandboxed(tool: ToolSpec) -> ToolSpec:
+    if not is_built_in(tool):
+        return tool
+    rest = {
+        name: each
+        for name, each in tool.input_schema["properties"].items()
+        if name != "unsandboxed"
+    }
+    return msgspec.structs.replace(tool, input_schema=tool.input_schema | {"properties": rest})

@@ -12,7 +12,7 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.worker.process_slot import ProcessSlot, WorkerLost
 from outlay.engine.worker.tool_gate import Cleared
 from outlay_protocol.envelope import Envelope, decode_envelope
-from outlay_protocol.messages import Finished, Proceed
+from outlay_protocol.messages import Finished, Proceed, Shields
 from outlay_protocol.text import well_formed
 from outlay_workers.toolbox import Toolbox
 
@@ -27,17 +27,17 @@ class Watchdog:
         self._emit, self._commit = recorder.emit, recorder.commit
         self._clock, self._suspended = recorder.clock, recorder.clock.suspended
 
-    async def run(self, batch: list[Cleared]) -> bool:
+    async def run(self, batch: list[Cleared], shields: Shields | None) -> bool:
         """Returns whether the process lived through it."""
         remote = {each.call.id: each for each in batch if not each.tool.host}
         if len(remote) == len(batch):
-            return await self._watch(remote)
+            return await self._watch(remote, shields)
         await self._commit(durable=False)
         async with task_group() as hosting:
             for each in batch:
                 if each.tool.host:
                     hosting.start_soon(self._run_here, each)
-            survived = await self._watch(remote)
+            survived = await self._watch(remote, shields)
         for each in batch:
             if each.tool.host and each.call.result is None:  # It raised a cancellation of its own.
                 self._report(each, cut_short(each.call, "exception", "It cancelled itself."), {})
@@ -49,10 +49,10 @@ class Watchdog:
         self._emit(events.WorkerKilled(self._worker, reason, self._slot.lapsed, preparing))
         return reason
 
-    async def _watch(self, running: dict[str, Cleared]) -> bool:
+    async def _watch(self, running: dict[str, Cleared], shields: Shields | None) -> bool:
         began = anyio.current_time() - self._suspended()
         try:
-            await self._slot.send(Proceed(list(running)))
+            await self._slot.send(Proceed(list(running), shields))
             while running:
                 first = min(running.values(), key=lambda each: each.tool.timeout)
                 asleep = self._suspended()

@@ -10,10 +10,12 @@ import anyio.to_thread
 
 from outlay.guards.permissions import Permissions
 from outlay_protocol.messages import ToolSpec
+from outlay_protocol.paths import Paths
 from outlay_protocol.text import well_formed
 from outlay_workers.builtins import list_files, read_file
 from outlay_workers.builtins.walking import top_level
-from outlay_workers.contract import ToolError
+from outlay_workers.builtins.workspace import Workspace
+from outlay_workers.contract import ToolContext, ToolError
 
 _MOST_NAMES, _MOST_BYTES = 100, 2_000
 
@@ -28,13 +30,13 @@ async def listing(folder: str, tools: Collection[ToolSpec], permissions: Permiss
         and tool.description in (list_files.spec.description, read_file.spec.description)
     ]
 
-    def allowed(name: str) -> bool:
-        return all(permissions.judge(tool, "read", name) != "deny" for tool in looking)
+    def look() -> list[str]:
+        unseen = Paths(pattern for tool in looking for pattern in permissions.denied_paths(tool))
+        return list(map(well_formed, top_level(Workspace(ToolContext(Path(folder))), unseen)))
 
-    if looking and allowed("."):
+    if looking and not any(permissions.denies(tool, ".") for tool in looking):
         with contextlib.suppress(OSError, ToolError):
-            found = await anyio.to_thread.run_sync(top_level, Path(folder))
-            names = [well_formed(n) for n in found if allowed(n) and allowed(n.removesuffix("/"))]
+            names = await anyio.to_thread.run_sync(look)
             sizes = itertools.accumulate(len(name.encode()) for name in names[:_MOST_NAMES])
             shown = sum(size <= _MOST_BYTES for size in sizes)
             more = f" and {len(names) - shown:,} more" * (len(names) > shown)

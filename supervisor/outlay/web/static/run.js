@@ -214,6 +214,7 @@ const WAITS = {
   budget: "budget",
   room: "room to think",
   model: "the model",
+  workspace: "another run's command",
   tenant: "the tenant's cap",
   child: "another worker",
   person: "a person",

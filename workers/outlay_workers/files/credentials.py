@@ -25,19 +25,18 @@ _IN_HOME = (
     *(".azure", ".docker", ".kube", ".password-store", ".local/share/keyrings"),
     *(".config/anthropic", ".config/gcloud", ".config/gh", ".claude", ".claude.json"),
     *(".env", ".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials"),
-    *(".cargo/credentials.toml", ".cache/huggingface/token"),
+    *(
+        ".cargo/credentials.toml",
+        ".condarc",
+        ".pip",
+        ".config/pip",
+        ".config/uv",
+        ".cache/huggingface/token",
+    ),
     # People export their keys from these.
     *(".bashrc", ".bash_profile", ".profile", ".zshrc", ".zshenv", ".zprofile"),
     *(".bash_history", ".zsh_history"),
 )
-_SECRET_VARIABLE = re.compile(
-    r"^ANTHROPIC_|^NATS_|^OUTLAY_NATS|KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|WEBHOOK|AUTH(?!OR(_|$))"
-    r"|_(PASS|PWD|PAT|JWT|DSN|HEADERS)$"
-    # Git fails if these are left without their GIT_CONFIG_KEY_n.
-    r"|^GIT_CONFIG_(COUNT|VALUE_)",
-    re.IGNORECASE,
-)
-_URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@|(nats|tls)://[^/\s@]+@")
 
 
 def is_secret_file(path: str) -> bool:
@@ -51,17 +50,27 @@ def is_secret_file(path: str) -> bool:
         return False
 
 
+def outlay_home() -> Path:
+    """Where Outlay keeps its state."""
+    import platformdirs
+
+    return Path(os.environ.get("OUTLAY_HOME") or platformdirs.user_data_dir("outlay")).expanduser()
+
+
 def private_places() -> set[Path]:
     """Outlay's state and the user's credentials, with links resolved."""
     import platformdirs
 
     places = [f"~/{name}" for name in _IN_HOME]
-    places.append(os.environ.get("OUTLAY_HOME") or platformdirs.user_data_dir("outlay"))
-    places.append(platformdirs.user_config_dir("outlay"))
+    places += [str(outlay_home()), platformdirs.user_config_dir("outlay")]
     if configured := os.environ.get("ANTHROPIC_CONFIG_DIR"):
         places.append(configured)
     places += filter(None, os.environ.get(PRIVATE_FILES, "").split(os.pathsep))
     return {Path(os.path.realpath(os.path.expanduser(place))) for place in places}  # noqa: PTH111
+
+
+def is_tenants(workspace: Path) -> bool:
+    return (workspace.parent / TENANTS_MARK).exists()
 
 
 def places_of_other_tenants(workspace: Path) -> list[Path]:
@@ -71,11 +80,3 @@ def places_of_other_tenants(workspace: Path) -> list[Path]:
     except FileNotFoundError:
         return []
     return [workspace.parent, *(Path(os.fsdecode(line)) for line in listed.splitlines())]
-
-
-def environment_without_credentials() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not (_SECRET_VARIABLE.search(name) or _URL_WITH_PASSWORD.search(value))
-    }

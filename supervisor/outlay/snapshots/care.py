@@ -1,0 +1,128 @@
+"""What is done with each thing in a workspace: a command may change only what can be put back."""
+
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable
+from enum import Enum
+from pathlib import Path
+
+from outlay_protocol.paths import Paths
+from outlay_workers.files.credentials import SECRET_FOLDERS, is_secret_file, is_tenants
+from outlay_workers.files.ignores import Ignores
+
+LARGEST_FILE = 100 * 2**20
+_MOST_IGNORED = 200
+"""Each is a mount, and slows every command. Any more are snapshotted as if they weren't ignored."""
+_ALWAYS_CACHES = re.compile(
+    r"__pycache__|\.(pytest|mypy|ruff)_cache|\.hypothesis|\.tox|\.nox|\.coverage"
+)
+_CACHES_IF_IGNORED = re.compile(
+    r"""build | _build | dist | target | obj | htmlcov | coverage(\.xml)? | \.coverage\..* | \.cache
+    | \.gradle | \.next | \.nuxt | \.turbo | \.svelte-kit | \.nyc_output | \.[\w-]*cache
+    | .*\.(egg-info|py[co]|o|class|tsbuildinfo)""",
+    re.VERBOSE,
+)
+
+
+class Care(Enum):
+    KEPT = "kept"
+    """Snapshotted, and so free to change."""
+    CACHE = "cache"
+    """Free to change, since tools rebuild it."""
+    READ_ONLY = "read only"
+    HIDDEN = "hidden"
+
+
+class Carer:
+    def __init__(
+        self,
+        root: Path,
+        unreadable: Paths,
+        unwritable: Paths,
+        exposed: Iterable[Path],
+        private: Iterable[Path],
+        holds_key: Callable[[bytes], bool],
+    ) -> None:
+        self.root, self.holds_key, self.for_tenant = root, holds_key, is_tenants(root)
+        self._unreadable, self._unwritable = unreadable, unwritable
+        self._exposed = tuple(f"{place}/" for place in exposed if root in place.parents)
+        self._private = {str(place) for place in private}
+        self._ignored: set[str] = set()
+
+    @property
+    def has_denials(self) -> bool:
+        return bool(self._unreadable or self._unwritable)
+
+    def by_rule(self, path: str, *, is_folder: bool) -> Care | None:
+        if self._unreadable.covers(path, is_folder=is_folder):
+            return Care.HIDDEN
+        return Care.READ_ONLY if self._unwritable.covers(path, is_folder=is_folder) else None
+
+    def of_found(self, path: str, status: os.stat_result, ignores: Ignores) -> Care:
+        """For what the run didn't make. A file that is `KEPT` may yet prove to hold a secret."""
+        place, name, is_folder = (
+            self.place(path),
+            path.rpartition("/")[2],
+            stat.S_ISDIR(status.st_mode),
+        )
+        if stat.S_ISLNK(status.st_mode):
+            return Care.KEPT
+        if not (is_folder or stat.S_ISREG(status.st_mode)):  # A socket leads out of the sandbox.
+            return self.of_secret(path)
+        if self.is_secret(path, is_folder=is_folder) and (is_folder or not ignores.tracks(place)):
+            return self.of_secret(path)
+        if name == ".git" and not self.for_tenant:  # A tenant has no other way to commit.
+            return Care.READ_ONLY
+        if status.st_size > LARGEST_FILE:
+            return Care.READ_ONLY
+        if ignores.tracks(place) or self.is_exposed(path):
+            return Care.KEPT
+        if is_folder and _is_environment(place):
+            return Care.READ_ONLY  # It takes the network to rebuild.
+        if _is_cache(place, is_folder, ignores):
+            return Care.CACHE
+        if len(self._ignored) < _MOST_IGNORED and ignores.matches(place, is_folder=is_folder):
+            self._ignored.add(path)
+        return Care.READ_ONLY if path in self._ignored else Care.KEPT
+
+    def of_made(self, path: str, status: os.stat_result, ignores: Ignores) -> Care:
+        place, is_folder = self.place(path), stat.S_ISDIR(status.st_mode)
+        rebuilt = _is_cache(place, is_folder, ignores) or (is_folder and _is_environment(place))
+        return Care.CACHE if rebuilt else Care.KEPT
+
+    def of_secret(self, path: str) -> Care:
+        return Care.READ_ONLY if self.is_exposed(path) else Care.HIDDEN
+
+    def is_secret(self, path: str, *, is_folder: bool) -> bool:
+        place = self.place(path)
+        named = path.rpartition("/")[2] in SECRET_FOLDERS if is_folder else is_secret_file(place)
+        return named or place in self._private
+
+    def is_exposed(self, path: str) -> bool:
+        return bool(self._exposed) and f"{self.place(path)}/".startswith(self._exposed)
+
+    def hides_history(self, tracked: Callable[[], Iterable[str]]) -> bool:
+        """`git show` would print a tracked file that may not be read."""
+        lead = self.place("")
+        names = (place.removeprefix(lead) for place in (tracked() if self._unreadable else ()))
+        return any(map(self._unreadable.covers, names))
+
+    def place(self, path: str) -> str:
+        return f"{self.root}/{path}".replace("//", "/", 1)
+
+
+def is_plainly_a_cache(name: str) -> bool:
+    return bool(_ALWAYS_CACHES.fullmatch(name))
+
+
+def _is_cache(place: str, is_folder: bool, ignores: Ignores) -> bool:
+    name = place.rpartition("/")[2]
+    if is_plainly_a_cache(name) or (is_folder and os.path.lexists(f"{place}/CACHEDIR.TAG")):
+        return True
+    return bool(_CACHES_IF_IGNORED.fullmatch(name)) and ignores.matches(place, is_folder=is_folder)
+
+
+def _is_environment(place: str) -> bool:
+    marks = (f"{place}/{mark}" for mark in ("pyvenv.cfg", "conda-meta"))
+    return place.endswith("/node_modules") or any(map(os.path.lexists, marks))

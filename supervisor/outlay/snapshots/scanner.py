@@ -1,0 +1,321 @@
+"""Snapshots a workspace: finds what differs from last time, and stores any new content.
+
+A scan is either `by_run` or not. What the run has made stays free for it to change. What anyone
+else has made or changed is judged afresh, so a command can't talk its way into anything.
+"""
+
+import contextlib
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+
+from outlay.events import Change, Version
+from outlay.snapshots import versions
+from outlay.snapshots.care import LARGEST_FILE, Care, Carer
+from outlay.snapshots.contents import Contents
+from outlay.state.changed_files import same_substance
+from outlay_protocol.errors import OutlayError
+from outlay_protocol.messages import Shields
+from outlay_workers.files.beneath import FOLDER, folder_at
+from outlay_workers.files.credentials import PRIVATE_KEY, is_secret_file
+from outlay_workers.files.git import Repository
+from outlay_workers.files.ignores import Ignores
+
+MOST_ENTRIES, MOST_BYTES = 500_000, 4 * 2**30
+_DEEPEST = 200
+_NOT_SEARCHED = ("node_modules", "site-packages", "__pycache__", ".git")
+_TICK, _COARSE_TICK = 20 * 10**6, 2 * 10**9
+"""In nanoseconds. A file may change again within a tick, and keep its times."""
+
+
+class TooLarge(OutlayError):
+    pass
+
+
+@dataclass(slots=True)
+class _Folder:
+    care: Care
+    inherited: Ignores
+    ignores: Ignores | None = None
+    stamp: int = 0
+    stamps: dict[str, int] = field(default_factory=dict)
+    """Of each entry, as last seen. Zero means that it must be looked at."""
+    subfolders: set[str] = field(default_factory=set)
+
+
+class Scanner:
+    def __init__(self, carer: Carer, contents: Contents) -> None:
+        self._carer, self._contents, self._root = carer, contents, carer.root
+        self.kept: dict[str, Version] = {}
+        self.left: dict[str, Care] = {}
+        """What is not snapshotted."""
+        self._folders = {"": _Folder(Care.KEPT, Ignores.above(self._root, self._root))}
+        self._repository = None if carer.for_tenant else Repository.around(self._root)
+        self._shielded_inodes: dict[tuple[int, int], Care] = {}
+        self._secret_inodes: set[int] = set()
+        self._unconfirmed: set[str] = set()
+        self._outside: list[tuple[str, Care]] | None = None
+
+    def is_denied(self, change: Change) -> bool:
+        """It makes something that a rule forbids, which no mount could have prevented."""
+        rule = self._carer.by_rule(change.path, is_folder=False)
+        return rule is Care.READ_ONLY and not change.before
+
+    def assume(self, known: Mapping[str, Version | None]) -> None:
+        """These are on record as the run's own, so the next scan starts from them."""
+        for path, version in known.items():
+            parent, _, name = path.rpartition("/")
+            if (folder := self._folders.get(parent)) and folder.care is Care.KEPT:
+                folder.stamps[name] = folder.stamp = 0
+            if version:
+                self.kept[path] = version
+                self._unconfirmed.add(path)
+            else:
+                self.kept.pop(path, None)
+
+    def scan(self, *, by_run: bool) -> list[Change]:
+        self._by_run, self._now, self._entries, self._bytes = by_run, time.time_ns(), 0, 0
+        self._changes: list[Change] = []
+        self._unread: dict[str, list[tuple[str, os.stat_result]]] = defaultdict(list)
+        with folder_at(self._root, "") as top:
+            self._visit("", top)
+        # Only now, so that a workspace that is too large is given up before much is stored.
+        for parent, files in self._unread.items():
+            with contextlib.suppress(OSError), folder_at(self._root, parent) as folder:
+                for name, status in files:
+                    self._read(parent, folder, name, status)
+        for path in self._unconfirmed & self.kept.keys():  # Gone, or where no scan looks.
+            gone = not os.path.lexists(self._carer.place(path))
+            self._record(path, None) if gone else self.kept.pop(path)
+        self._unconfirmed.clear()
+        if by_run:
+            self._copy_from_git()
+        return self._changes
+
+    @property
+    def shields(self) -> Shields:
+        if self._outside is None:
+            self._outside = self._git_folders()
+        places = [*((self._carer.place(p), care) for p, care in self.left.items()), *self._outside]
+        if self._carer.by_rule("", is_folder=False):  # A rule covers all that there could be.
+            places.append((str(self._root), Care.READ_ONLY))
+        hidden, read_only = (
+            [os.fsencode(place) for place, its in places if its is care]
+            for care in (Care.HIDDEN, Care.READ_ONLY)
+        )
+        return Shields(hidden, read_only)
+
+    def _visit(self, path: str, descriptor: int) -> None:
+        folder, prefix = self._folders[path], f"{path}/" if path else ""
+        stamp = self._stamp(os.fstat(descriptor))
+        if not stamp or stamp != folder.stamp:
+            self._list(folder, prefix, descriptor)
+            folder.stamp = stamp
+        if folder.care is Care.KEPT:
+            self._count(entries=len(folder.stamps))
+            for name, known in list(folder.stamps.items()):
+                try:
+                    status = os.lstat(name, dir_fd=descriptor)
+                except OSError:
+                    self._forget(folder, prefix, name)
+                    continue
+                if status.st_ctime_ns + status.st_mtime_ns + status.st_size != known:
+                    self._update(folder, prefix, name, status)
+        for name in sorted(folder.subfolders):
+            self._enter(prefix + name, name, descriptor)
+
+    def _enter(self, path: str, name: str, parent: int) -> None:
+        try:
+            descriptor = os.open(name, FOLDER, dir_fd=parent)
+        except OSError:  # What can't be seen counts as gone, so that it is put back if it is.
+            self._empty(path)
+            return
+        try:
+            self._visit(path, descriptor)
+        finally:
+            os.close(descriptor)
+
+    def _list(self, folder: _Folder, prefix: str, descriptor: int) -> None:
+        with os.scandir(descriptor) as listing:
+            entries = {entry.name: entry for entry in listing}
+            for name in folder.stamps.keys() - entries.keys():
+                self._forget(folder, prefix, name)
+            for name in sorted(entries.keys() - folder.stamps.keys()):
+                if folder.care is Care.KEPT or (self._by_run and folder.care is Care.CACHE):
+                    folder.stamps[name] = 0
+                else:
+                    self._look_for_secrets(folder, prefix, entries[name])
+        if folder.care is Care.KEPT and not folder.ignores:
+            place = self._carer.place(prefix).rstrip("/")
+            folder.ignores = folder.inherited.inside(place, entries)
+
+    def _look_for_secrets(self, folder: _Folder, prefix: str, entry: os.DirEntry[str]) -> None:
+        """In a folder that isn't snapshotted, and that a command can still read."""
+        carer, path, is_dir = self._carer, prefix + entry.name, entry.is_dir(follow_symlinks=False)
+        folder.stamps[entry.name], care = 0, carer.by_rule(path, is_folder=is_dir)
+        is_special = not (is_dir or entry.is_symlink() or entry.is_file())
+        if care is not Care.HIDDEN and (is_special or carer.is_secret(path, is_folder=is_dir)):
+            care = carer.of_secret(path)
+        if care and care is not folder.care and not entry.is_symlink():
+            self.left[path] = care
+        if is_dir:
+            self._add_folder(folder, path, care or folder.care)
+
+    def _update(self, folder: _Folder, prefix: str, name: str, status: os.stat_result) -> None:
+        path, is_dir = prefix + name, stat.S_ISDIR(status.st_mode)
+        folder.stamps[name] = self._stamp(status)
+        self._unconfirmed.discard(path)
+        care = self._care_of(folder, path, status)
+        if not (is_dir and path in self._folders and self._folders[path].care is care):
+            self._remove_folder(folder, path)
+            if is_dir:
+                self._add_folder(folder, path, care)
+        if care is not Care.KEPT:
+            self._leave(path, care, status)
+            return
+        self.left.pop(path, None)
+        if is_dir:
+            self._record(path, Version(status.st_mode))
+        else:
+            self._count(size=status.st_size)
+            self._unread[prefix[:-1]].append((name, status))
+
+    def _care_of(self, folder: _Folder, path: str, status: os.stat_result) -> Care:
+        carer, mode = self._carer, status.st_mode
+        assert folder.ignores
+        if path.count("/") >= _DEEPEST:
+            return Care.CACHE if self._by_run else Care.READ_ONLY
+        if self._by_run:
+            moved = self._shielded_inodes.get((status.st_ino, status.st_mtime_ns))
+            if care := moved or (Care.KEPT if path in self.kept else self.left.get(path)):
+                return care
+            return carer.of_made(path, status, folder.ignores)
+        if stat.S_ISLNK(mode) or status.st_nlink > 1:
+            self._note_if_secret(path)
+        ruled = None if stat.S_ISLNK(mode) else carer.by_rule(path, is_folder=stat.S_ISDIR(mode))
+        if path in self.kept and not ruled:  # Whether a file is still the same shows as it is read.
+            return Care.KEPT
+        if stat.S_ISDIR(mode) and path in self.left and path in self._folders:
+            return self.left[path]
+        care = carer.of_found(path, status, folder.ignores)
+        if path.rpartition("/")[2] == ".git" and (repository := folder.ignores.repository):
+            care = Care.HIDDEN if carer.hides_history(repository.files) else care
+        if care is Care.KEPT and not (stat.S_ISLNK(mode) or os.access(carer.place(path), os.R_OK)):
+            return Care.HIDDEN if ruled is Care.HIDDEN else Care.READ_ONLY
+        return care if care is Care.HIDDEN else ruled or care
+
+    def _note_if_secret(self, path: str) -> None:
+        """A secret is one under its other names too."""
+        with contextlib.suppress(OSError):
+            if is_secret_file(place := self._carer.place(path)):
+                self._secret_inodes.add(os.stat(place).st_ino)  # noqa: PTH116
+
+    def _read(self, parent: str, descriptor: int, name: str, status: os.stat_result) -> None:
+        carer, folder, path = self._carer, self._folders[parent], f"{parent}/{name}".lstrip("/")
+        assert folder.ignores
+        try:
+            version, content = versions.read(descriptor, name)
+        except OSError:
+            self._forget(folder, path.removesuffix(name), name)
+            return
+        known = self.kept.get(path)
+        if same_substance(known, version):
+            self._record(path, msgspec.structs.replace(known or version, mode=version.mode))
+            return
+        repository = folder.ignores.repository
+        committed = bool(repository and repository.content_id(carer.place(path)) == version.id)
+        by_name = carer.is_secret(path, is_folder=False) or status.st_ino in self._secret_inodes
+        looks_secret = by_name or bool(content and PRIVATE_KEY.match(content[:200].lstrip()))
+        public = committed or stat.S_ISLNK(version.mode) or (self._by_run and known and known.kept)
+        secret = (looks_secret and not public) or carer.holds_key(content or b"")
+        if not self._by_run:
+            care = carer.of_found(path, status, folder.ignores) if known else Care.KEPT
+            if (care := carer.of_secret(path) if secret else care) is not Care.KEPT:
+                self._leave(path, care, status)
+                return
+        if secret:
+            version = msgspec.structs.replace(version, kept=False)
+        elif content is not None and (self._by_run or not (committed and self._lent(version))):
+            self._contents.put(content)
+        self._record(path, version)
+
+    def _lent(self, version: Version) -> bool:
+        """Git has it, out of a sandbox's reach, so it needs copying only if the file changes."""
+        return bool(self._repository and self._repository.has_content(version.id))
+
+    def _copy_from_git(self) -> None:
+        for place, change in enumerate(self._changes):
+            if (old := change.before) and old.id and old.kept and not self._contents.has(old.id):
+                content = self._repository.content(old.id) if self._repository else None
+                if content is None:
+                    lost = msgspec.structs.replace(old, kept=False)
+                    self._changes[place] = Change(change.path, lost, change.after)
+                else:
+                    self._contents.put(content)
+
+    def _record(self, path: str, version: Version | None) -> None:
+        if (before := self.kept.pop(path, None)) != version:
+            self._changes.append(Change(path, before, version))
+        if version:
+            self.kept[path] = version
+
+    def _leave(self, path: str, care: Care, status: os.stat_result) -> None:
+        self._record(path, None)
+        self.left[path] = care
+        if care is not Care.CACHE:  # It stays so if a command outside the sandbox moves it.
+            self._shielded_inodes[status.st_ino, status.st_mtime_ns] = care
+
+    def _add_folder(self, parent: _Folder, path: str, care: Care) -> None:
+        name = path.rpartition("/")[2]
+        skipped = name == ".git" or (name in _NOT_SEARCHED and not self._carer.has_denials)
+        if care is Care.KEPT or not (skipped or care is Care.HIDDEN or path.count("/") >= _DEEPEST):
+            self._folders[path] = _Folder(care, parent.ignores or parent.inherited)
+            parent.subfolders.add(name)
+
+    def _remove_folder(self, parent: _Folder, path: str) -> None:
+        if path in self._folders:
+            self._empty(path)
+            del self._folders[path]
+            parent.subfolders.remove(path.rpartition("/")[2])
+
+    def _empty(self, path: str) -> None:
+        folder = self._folders[path]
+        for name in list(folder.stamps):
+            self._forget(folder, f"{path}/", name)
+
+    def _forget(self, folder: _Folder, prefix: str, name: str) -> None:
+        self._remove_folder(folder, prefix + name)
+        if folder.care is Care.KEPT:
+            self._record(prefix + name, None)
+        self.left.pop(prefix + name, None)
+        del folder.stamps[name]
+        folder.stamp = 0
+
+    def _git_folders(self) -> list[tuple[str, Care]]:
+        """Those that git needs from outside, for a worktree or for one part of a project."""
+        repository, root = self._repository, self._root
+        if not (repository and repository.is_genuine) or self._carer.hides_history(
+            repository.files
+        ):
+            return []
+        if repository.top != root and not repository.tracks(str(root)):
+            return []
+        places = {repository.top / ".git", repository.common_folder}
+        return [(str(place), Care.READ_ONLY) for place in places if not place.is_relative_to(root)]
+
+    def _stamp(self, status: os.stat_result) -> int:
+        changed = status.st_ctime_ns
+        settled = self._now - changed > (_TICK if changed % 10**9 else _COARSE_TICK)
+        return settled * (changed + status.st_mtime_ns + status.st_size)
+
+    def _count(self, *, entries: int = 0, size: int = 0) -> None:
+        self._entries += entries
+        self._bytes += size * (size <= LARGEST_FILE)
+        if not self._by_run and (self._entries > MOST_ENTRIES or self._bytes > MOST_BYTES):
+            limit = f"{MOST_ENTRIES:,} files or {MOST_BYTES >> 30} GB"
+            raise TooLarge(f"The workspace has more than {limit}, ignored ones aside.")

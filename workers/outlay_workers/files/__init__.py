@@ -1,0 +1,1 @@
+"""What the file tools, the sandbox and snapshots must all agree on about a workspace."""

@@ -1,0 +1,1 @@
+"""Runs commands that a model may have written, with only what they need let in."""
