@@ -10,9 +10,11 @@ import trio.testing
 from support.cluster_rig import Server
 from support.command import Command
 from support.forking import nursery
+from support.programs import require
+from support.project import Project
 
 gc.set_threshold(200_000)
-_SLOW_FIXTURES = {"outlay", "server", "browser"}
+_SLOW_FIXTURES = {"outlay", "server", "browser", "project"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -63,6 +65,15 @@ def outlay(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr("outlay.cli.driver.quiet_logs", lambda: None)
     with ExitStack() as stack:
         yield Command(workspace, monkeypatch, capfd, stack)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A workspace, on a machine with a sandbox."""
+    if sys.platform != "linux":
+        pytest.skip("bubblewrap is for Linux")
+    require("bwrap")
+    return Project(tmp_path / "work space")
 
 
 @pytest.fixture

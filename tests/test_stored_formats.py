@@ -14,6 +14,10 @@ import anyio
 import pytest
 
 from outlay import Budget, Decision, Journal, Plan, Price, Subtask, events, tool
+from outlay.engine.books.clock import Clock
+from outlay.engine.books.recorder import Recorder
+from outlay.snapshots import scanner
+from outlay.state.changed_files import version_of
 from outlay.store.schema import MIGRATIONS
 from outlay.testing import Reply, ScriptedModel, call
 from outlay_protocol.messages import FileChange
@@ -69,18 +73,39 @@ def model():
     )
 
 
+async def append(journal, run_id, *more):
+    """Events that would take a workspace of this machine's to come about."""
+    state = await journal.state(run_id)
+    recorder = Recorder(state, journal.log_of(state), journal.redactor, Clock(state.elapsed))
+    for event in more:
+        recorder.emit(event)
+    await recorder.commit()
+
+
 async def write(path):
-    options = {"journal": path.with_suffix(".live"), "dir": "/", "approval_timeout": 10**9}
+    # A folder that every machine has, and that is too large to snapshot once the limit is low.
+    options = {"journal": path.with_suffix(".live"), "dir": "/usr/sbin", "approval_timeout": 10**9}
+    scanner.MOST_ENTRIES = 0
     prices, scripted = {"other": Price(1, 2)}, model()
     async with supervising(scripted, tools(), drain=0, prices=prices, **options) as supervisor:
         await supervisor.tenants.set("acme", usd=50, runs_at_once=9)
         await supervisor.journal.tokens.create("acme")
-        start = {"plan": True, "verify": True, "context_window": 8_000, "tenant": "acme"}
+        start = {
+            "plan": True,
+            "verify": True,
+            "context_window": 8_000,
+            "tenant": "acme",
+            "checks": ["true"],
+        }
         whole = await supervisor.start("Do it all.", Budget(usd=2), **start)
         whole.steer("Be brief.")
         await whole.result()
         await supervisor.decide(f"{whole.id}-1", Decision(True, arguments={"text": "mine"}))
         await supervisor.resume(whole.id)
+        gone = events.Change("old.txt", version_of(b"old"), None)
+        await append(
+            supervisor.journal, whole.id, events.Changed([gone], ["b"]), events.Undone([gone.path])
+        )
         await supervisor.run("Ask first.")
         idle = [Subtask(name, "Rest.", after=["count"]) for name in "xyz"]
         plan = Plan([Subtask("count", "Count."), *idle])
@@ -115,7 +140,8 @@ async def test_it_opens_whole_and_its_runs_carry_on(version, tmp_path, monkeypat
         if version == len(MIGRATIONS):
             assert set(map(type, history)) == set(get_args(events.AnyEvent))
         state, result = await journal.state(whole.run_id), await journal.result(whole.run_id)
-        assert state.files.changes == [FileChange("notes.txt", b"old\r\n", b"\xffnew")]
+        [span] = state.files.spans()["notes.txt"]
+        assert (span.before, span.after) == (version_of(b"old\r\n"), version_of(b"\xffnew"))
         acme = await journal.tenants.get("acme")
         assert state.ledger.run.spent.usd == result.spent.usd == acme.spent_usd > 0
         assert (result.verified, acme.usd, len(await journal.tokens.list())) == (True, 50, 1)

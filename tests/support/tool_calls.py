@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from outlay_protocol.messages import Call
+from outlay_protocol.messages import Call, Shields
 from outlay_workers.contract import ToolContext
 from outlay_workers.toolbox import Toolbox
 
@@ -23,7 +23,9 @@ class Caller:
         return self.toolbox.prepare(Call(next(self._ids), tool, json.dumps(arguments)))
 
     async def run(self, intent):
-        return json.loads(intent.refusal or (await self.toolbox.run(intent.call_id)).result)
+        return json.loads(
+            intent.refusal or (await self.toolbox.run(intent.call_id, Shields())).result
+        )
 
     async def __call__(self, tool, /, **arguments):
         return await self.run(self.prepare(tool, **arguments))

@@ -11,16 +11,13 @@ from outlay_protocol.messages import FileChange
 from outlay_workers.builtins import (
     BUILTIN_TOOLS,
     FILE_TOOLS,
-    apply_change,
-    confine,
     walking,
-    write_bytes,
 )
 from outlay_workers.builtins.storage import LARGEST_FILE
-from outlay_workers.contract import Forbidden, Stale
 from outlay_workers.loading import load_source, source_of
 from outlay_workers.replies import LARGEST_DATA, to_json
 from support.programs import require
+from support.project import Project
 from support.tool_calls import Caller
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nhunter2\n"
@@ -63,7 +60,7 @@ def test_the_tools_are_cheap_to_offer_and_a_worker_can_load_them():
 def test_loading_the_tools_leaves_their_libraries_for_later():
     script = "import sys, outlay_workers.builtins; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"pathspec", "psutil", "difflib", "platformdirs"} & set(loaded)
+    assert not {"pathspec", "pygit2", "psutil", "difflib", "platformdirs"} & set(loaded)
 
 
 @pytest.mark.parametrize("bom", [b"", BOM_UTF8])
@@ -323,7 +320,7 @@ def test_the_subject_is_the_resolved_path(call, root):
         (b"a\r\nb\nc\r\nd\n", "a\nb\nc\nd", "a\nB\nc\nd", b"a\r\nB\nc\r\nd\n"),
         (b"a\r\nb\nc\r\nd\n", "a\nb\nc\n", "b\nc\n", b"b\nc\r\nd\n"),
         (BOM_UTF8 + "да\n".encode(), "да", "нет", BOM_UTF8 + "нет\n".encode()),
-        (b"caf\xe9\rx = 1", "1", r"\1.*", b"caf\xe9\rx = \\1.*"),
+        (b"cafe\rx = 1", "1", r"\1.*", b"cafe\rx = \\1.*"),
     ],
 )
 async def test_an_edit_makes_the_previewed_change_and_keeps_the_rest(
@@ -393,7 +390,7 @@ async def test_a_change_needs_the_current_version_to_have_been_read(call, root):
     assert (await call("write_file", path="a", content="2"))["error_type"] == "stale"
     await call("read_file", path="a")
     put(root, {"a": "1 and more"})
-    assert (await call("edit_file", path="a", old="1", new="2"))["error_type"] == "stale"
+    assert (await call("write_file", path="a", content="2"))["error_type"] == "stale"
     await call("read_file", path="a")
     await call("edit_file", path="a", old="1", new="2")
     assert (root / "a").read_text() == "2 and more"
@@ -452,20 +449,6 @@ def test_of_two_processes_that_race_for_a_file_exactly_one_wins(root, exists):
     assert len(list(root.iterdir())) == 20
 
 
-async def test_changes_are_undone_by_swapping_their_sides(call, root):
-    intent = call.prepare("write_file", path="a", content="1")
-    await call.run(intent)
-    undo = FileChange("a", intent.change.after, intent.change.before)
-    write_bytes(confine(root, "a", writing=True), b"edited by a person")
-    with pytest.raises(Stale):
-        apply_change(root, undo)
-    write_bytes(confine(root, "a", writing=True), b"1")
-    apply_change(root, undo)
-    assert list(root.iterdir()) == []
-    with pytest.raises(Forbidden):
-        apply_change(root, FileChange("../a", None, b""))
-
-
 async def test_an_empty_search_suggests_reading(root, call):
     put(root, {"notes/terms.txt": "Payment is due in a month.\n"})
     in_file = await call("search_files", pattern="deadline", path="notes/terms.txt")
@@ -477,3 +460,69 @@ async def test_an_empty_search_suggests_reading(root, call):
         assert "fewer or other words" in result["next_action_hint"]
         assert "Don't retry" not in result["next_action_hint"]
     assert "Don't retry" in (await call("list_files", glob="*.py"))["next_action_hint"]
+
+
+async def test_an_edit_still_applies_if_the_file_changed_elsewhere(call, root):
+    put(root, {"a": "x = 1\ny = 1\n"})
+    await call("read_file", path="a")
+    put(root, {"a": "x = 2\ny = 1\nz = 1\n"})
+    await call("edit_file", path="a", old="y = 1", new="y = 3")
+    assert (root / "a").read_text() == "x = 2\ny = 3\nz = 1\n"
+    everywhere = await call("edit_file", path="a", old=" = ", new="=", replace_all=True)
+    overwrite = await call("write_file", path="a", content="x = 1\ny = 3\n")
+    assert (everywhere["error_type"], overwrite["error_type"]) == ("stale", "stale")
+
+
+@pytest.mark.parametrize(
+    ("there", "old", "said"),
+    [
+        ("if a:\n\treturn 1", "if a:\n    return 1", "a tab where you have a space (×4)"),
+        ("price =\u00a05", "price = 5", "U+00A0 NO-BREAK SPACE where you have a space"),
+        ("say(na\u200bme)", "say(name)", "U+200B ZERO WIDTH SPACE where you have nothing"),
+        ("one, \ntwo", "one,\ntwo", "a space where you have nothing"),
+        ("it\u2019s late", "it's late", "U+2019 RIGHT SINGLE QUOTATION MARK"),
+        ("total = price * count", "total = price * amount", ""),
+    ],
+)
+async def test_a_miss_shows_the_nearest_text_and_what_cannot_be_seen(call, root, there, old, said):
+    put(root, {"a": f"import os\r\n\r\n{there}\nprint()\n"})
+    await call("read_file", path="a")
+    problem = (await call("edit_file", path="a", old=old, new="x"))["errors"]["old"]
+    assert said in problem
+    assert problem.endswith(f"at line 3:\n{there}")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp932"])
+async def test_a_file_that_is_not_utf8_is_named_and_not_edited(call, root, encoding):
+    put(root, {"a": (before := "表示 Größe a\\b".encode(encoding, "ignore"))})
+    assert "not UTF-8" in (await call("read_file", path="a"))["next_action_hint"]
+    assert "not UTF-8" in (await call("edit_file", path="a", old="a", new="c"))["error_message"]
+    assert (root / "a").read_bytes() == before
+
+
+@pytest.mark.parametrize("pattern", ["^b$", r"\Ab\Z", r"b(?!\s)", r"(?<!\s)b", "b[^x]*+$"])
+async def test_a_search_judges_each_line_alone(call, root, pattern):
+    put(root, {"a": "a\r\nb\r\ncx\r\n"})
+    assert (await call("search_files", pattern=pattern))["data"] == ["a:2: b"]
+
+
+async def test_what_git_tracks_is_found_and_is_no_secret(call, root):
+    project = Project(root)
+    project.write(
+        dict.fromkeys(["build/deep/kept.py", "a.log", ".env.test", "b.env"], "needle"), True
+    )
+    project.write(dict.fromkeys(["build/other.py", "b.log", ".env", "b.env"], "needle 2"))
+    project.write({".gitignore": "build/\n*.log\n!build/other.py\n"})
+    found = (await call("search_files", pattern="needle"))["data"]
+    assert found == [f"{name}:1: needle" for name in (".env.test", "a.log", "build/deep/kept.py")]
+    await call("read_file", path=".env.test")
+    for old, new in ("ne", "n"), ("ed", "d"):
+        assert (await call("edit_file", path=".env.test", old=old, new=new))["status"] == "success"
+
+
+def test_git_is_read_on_a_machine_that_trusts_no_certificates():
+    script = (
+        "import os, outlay_workers.files.git as g; g.libgit(); print(os.getenv('SSL_CERT_DIR'))"
+    )
+    nothing = os.environ | {"SSL_CERT_FILE": "/none", "SSL_CERT_DIR": "/none"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=nothing) == b"/none\n"

@@ -4,13 +4,17 @@ import socket
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import anyio
 import pytest
 
-from outlay_workers import bubblewrap
+from outlay_protocol.messages import Shields
 from outlay_workers.builtins import shell
-from outlay_workers.sandbox import SandboxError, run_command
+from outlay_workers.contract import ToolContext
+from outlay_workers.sandbox import bubblewrap, limits
+from outlay_workers.sandbox.bubblewrap import SandboxError
+from outlay_workers.sandbox.commands import run_command
 from support.programs import require
 from support.tool_calls import Caller, sleepers, unique_seconds, wait_until
 
@@ -60,7 +64,11 @@ def installation(folder, monkeypatch):
 
 
 async def output(command, root):
-    return (await run_command(command, root, timeout=60)).output
+    context, sandboxed = (
+        ToolContext(root, shields=Shields()),
+        bool(bubblewrap.find_bubblewrap(root)),
+    )
+    return (await run_command(command, context, timeout=60, sandboxed=sandboxed)).output
 
 
 async def test_output_is_merged_and_the_status_is_told(call, root):
@@ -122,10 +130,11 @@ def test_cancelling_kills_the_command(call, root, backend):
 def test_the_command_dies_with_its_caller(root):
     seconds = unique_seconds()
     script = (
-        "import asyncio, pathlib; from outlay_workers.sandbox import run_command;"
-        f"asyncio.run(run_command('sleep {seconds} & wait', pathlib.Path(), timeout=60))"
+        "import asyncio; from outlay_workers.builtins import shell;"
+        "from support.tool_calls import Caller;"
+        f"asyncio.run(Caller([shell])('shell', command='sleep {seconds} & wait'))"
     )
-    with subprocess.Popen([sys.executable, "-c", script], cwd=root) as caller:
+    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[1]) as caller:
         wait_until(lambda: sleepers(seconds))
         caller.kill()
     wait_until(lambda: not sleepers(seconds))
@@ -162,46 +171,9 @@ async def test_only_the_sandbox_cuts_off_the_network(call, request):
     assert refused == (request.node.callspec.params["call"] == "sandboxed")
 
 
-async def test_only_the_workspace_and_a_private_tmp_are_writable(sandboxed, root, monkeypatch):
-    outside = installation(root.parent / "outside", monkeypatch)
-    put(root / ".git/HEAD", "")
-    put(root / "sub/.git/HEAD", "")
-    scratch = f"/tmp/{unique_seconds()}"
-    places = f"a {scratch} .git/a sub/.git/a {outside}/a"
-    written = await output(f"for p in {places}; do touch $p 2>/dev/null && echo $p; done", root)
-    assert written.split() == ["a", scratch]
-    assert not os.path.lexists(scratch)
-
-
 async def test_the_hosts_processes_and_run_folder_are_out_of_sight(sandboxed, root):
-    assert await output("find /run -type s; ls -d /proc/[0-9]* | wc -l", root) in (
-        "3\n",
-        "4\n",
-        "5\n",
-    )
-    assert await output("stat -f -c %T /run", root) == "tmpfs\n"
-
-
-async def test_secrets_are_hidden(sandboxed, root, monkeypatch):
-    home = installation(root.parent / "home", monkeypatch)
-    monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("OUTLAY_HOME", str(root / "data/state"))
-    monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(home / "profiles"))
-    secrets = [
-        home / n for n in (".ssh/id", ".aws/x", ".config/anthropic/x", "profiles/x", ".netrc")
-    ]
-    secrets += [
-        root / n for n in (".env", "a/.env.local", "a/id_rsa", "data/state/journal", "real")
-    ]
-    public = [home / "notes", root / ".env.example", root / "ca.pem"]
-    (root / "prod.env").symlink_to("real")
-    for file in secrets + public:
-        put(file, f"{file}\n")
-    put(root / "tls.pem", "-----BEGIN PRIVATE KEY-----\n")
-    files = shlex.join(map(str, [*secrets, *public, "tls.pem"]))
-    assert (await output(f"cat {files} 2>/dev/null", root)).splitlines() == list(map(str, public))
-    await output("(echo x > .env; rm -f .env; mv data moved) 2>/dev/null", root)
-    assert all(file.read_text() == f"{file}\n" for file in secrets)
+    assert int(await output("ls -d /run /proc/[0-9]* 2>/dev/null | wc -l", root)) <= 5
+    assert "Read-only" in await output("touch /a", root)
 
 
 async def test_a_workspace_inside_the_state_folder_still_works(sandboxed, root, monkeypatch):
@@ -233,7 +205,7 @@ async def test_a_bubblewrap_that_cannot_work_is_an_error(root, monkeypatch):
     lead_path(monkeypatch, root.parent / "bin")
     result = await Caller([shell], root)("shell", command="touch ran")
     assert result["error_type"] == "sandbox"
-    assert "bwrap: no namespaces" in result["error_message"]
+    assert "no namespaces): allow it" in result["error_message"]
     assert not (root / "ran").exists()
 
 
@@ -245,5 +217,46 @@ async def test_a_bubblewrap_in_the_workspace_is_not_used(root, monkeypatch):
 
 async def test_a_nats_token_does_not_reach_a_command(root, monkeypatch):
     monkeypatch.setenv("BUS", "nats://hunter2@bus:4222")
-    ran = await run_command("env", root, timeout=30)
-    assert ("PATH=" in ran.output, "hunter2" in ran.output) == (True, False)
+    ran = await Caller([shell], root)("shell", command="env", unsandboxed=True)
+    assert ("PATH=" in str(ran), "hunter2" in str(ran)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("command", "limit"),
+    [
+        ("for i in $(seq 30); do sleep 60 & done; wait", "processes"),
+        (f"{PYTHON} -c 'import time; a = b\"x\" * 2**27; time.sleep(60)'", "memory"),
+    ],
+)
+async def test_a_command_that_takes_too_much_is_killed(
+    sandboxed, root, monkeypatch, command, limit
+):
+    monkeypatch.setattr(limits, "MOST_PROCESSES", 20)
+    monkeypatch.setattr(limits, "MOST_MEMORY", 100 * 2**20)
+    assert limit in (await Caller([shell], root)("shell", command=command))["error_message"]
+
+
+async def test_a_program_brings_its_libraries_and_nothing_else(sandboxed, root, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := root.parent / "home"))
+    needed = [".local/lib/a", "project/lib/a", ".pyenv/versions/a", "scripts/linked"]
+    private = [".local/share/a", "project/.env", "scripts/other", "letters/a", ".profile"]
+    for name in (*needed, *private):
+        put(home / name, f"{name}\n")
+    for folder in (".local/bin", "project/bin", ".pyenv/shims", "."):
+        (home / folder).mkdir(exist_ok=True)
+        lead_path(monkeypatch, home / folder)
+    (home / ".local/bin/linked").symlink_to(home / "scripts/linked")
+    assert (
+        await output(f"cd; cat {' '.join(needed + private)} 2>/dev/null", root)
+    ).split() == needed
+
+
+async def test_a_command_cannot_choose_what_the_next_one_sees(sandboxed, root, monkeypatch):
+    put(root.parent / "private/bin/python", "hunter2")
+    put(root / ".venv/pyvenv.cfg", f"home = {root.parent}/private/bin")
+    (root / ".venv/bin").mkdir()
+    (root / ".venv/bin/python").symlink_to(root.parent / "private/bin/python")
+    lead_path(monkeypatch, root / ".venv/bin")
+    assert "hunter2" not in await output("cat .venv/bin/python", root)
+    moves = f"mv {root.parent} /tmp/moved; mv /tmp/{root.parts[2]} /tmp/moved; ls -d /tmp/moved/*/"
+    assert "cannot" in await output(moves, root)

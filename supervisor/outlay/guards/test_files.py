@@ -14,14 +14,13 @@ _SETTINGS = re.compile(
     | pom\.xml | build\.gradle.* | Rakefile | \.rspec | phpunit\.xml.* )$""",
     re.VERBOSE,
 )
+_PROGRAM = re.compile(
+    r"(?:^|[;&|]|\b(?:python[\d.]*|(?:ba)?sh|node|ruby|perl)(?: -\w)* ) *(?=([\w./+-]+))"
+)
 
 
 def tests_among(paths: Iterable[str], checks: Iterable[str]) -> list[str]:
-    """With their settings, and any file that a check command names."""
-    named = {
-        word.removeprefix("./") for check in checks for word in re.findall(r"[\w./@+-]+", check)
-    }
-    named |= {f"{word.replace('.', '/')}.py" for word in named}  # As in `python -m checker`.
-    return [
-        path for path in paths if _TESTS.search(path) or _SETTINGS.search(path) or path in named
-    ]
+    """With their settings, and any script that a check command runs."""
+    run = {name.removeprefix("./") for check in checks for name in _PROGRAM.findall(check)}
+    run |= {f"{name.replace('.', '/')}.py" for name in run}  # As in `python -m checker`.
+    return [path for path in paths if _TESTS.search(path) or _SETTINGS.search(path) or path in run]

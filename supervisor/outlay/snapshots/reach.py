@@ -32,4 +32,4 @@ def scanner_for(
         private=[*private_places(), *archive.state_files],
         holds_key=redactor.finds_key_in,
     )
-    return Scanner(carer, archive.contents)
+    return Scanner(carer, archive.contents, limited=not frozen)

@@ -16,7 +16,7 @@ import msgspec
 
 from outlay.events import Change, Version
 from outlay.snapshots import versions
-from outlay.snapshots.care import LARGEST_FILE, Care, Carer
+from outlay.snapshots.care import Care, Carer
 from outlay.snapshots.contents import Contents
 from outlay.state.changed_files import same_substance
 from outlay_protocol.errors import OutlayError
@@ -49,7 +49,9 @@ class _Folder:
 
 
 class Scanner:
-    def __init__(self, carer: Carer, contents: Contents) -> None:
+    def __init__(self, carer: Carer, contents: Contents, *, limited: bool) -> None:
+        """One that is `limited` raises `TooLarge` rather than store too much."""
+        self._limited = limited
         self._carer, self._contents, self._root = carer, contents, carer.root
         self.kept: dict[str, Version] = {}
         self.left: dict[str, Care] = {}
@@ -117,7 +119,6 @@ class Scanner:
             self._list(folder, prefix, descriptor)
             folder.stamp = stamp
         if folder.care is Care.KEPT:
-            self._count(entries=len(folder.stamps))
             for name, known in list(folder.stamps.items()):
                 try:
                     status = os.lstat(name, dir_fd=descriptor)
@@ -179,10 +180,10 @@ class Scanner:
             self._leave(path, care, status)
             return
         self.left.pop(path, None)
+        self._count(status.st_size)
         if is_dir:
             self._record(path, Version(status.st_mode))
         else:
-            self._count(size=status.st_size)
             self._unread[prefix[:-1]].append((name, status))
 
     def _care_of(self, folder: _Folder, path: str, status: os.stat_result) -> Care:
@@ -232,13 +233,14 @@ class Scanner:
         by_name = carer.is_secret(path, is_folder=False) or status.st_ino in self._secret_inodes
         looks_secret = by_name or bool(content and PRIVATE_KEY.match(content[:200].lstrip()))
         public = committed or stat.S_ISLNK(version.mode) or (self._by_run and known and known.kept)
-        secret = (looks_secret and not public) or carer.holds_key(content or b"")
+        secret, holds_key = looks_secret and not public, carer.holds_key(content or b"")
         if not self._by_run:
             care = carer.of_found(path, status, folder.ignores) if known else Care.KEPT
+            care = Care.READ_ONLY if holds_key else care  # The key is masked wherever it is shown.
             if (care := carer.of_secret(path) if secret else care) is not Care.KEPT:
                 self._leave(path, care, status)
                 return
-        if secret:
+        if secret or holds_key:
             version = msgspec.structs.replace(version, kept=False)
         elif content is not None and (self._by_run or not (committed and self._lent(version))):
             self._contents.put(content)
@@ -313,9 +315,10 @@ class Scanner:
         settled = self._now - changed > (_TICK if changed % 10**9 else _COARSE_TICK)
         return settled * (changed + status.st_mtime_ns + status.st_size)
 
-    def _count(self, *, entries: int = 0, size: int = 0) -> None:
-        self._entries += entries
-        self._bytes += size * (size <= LARGEST_FILE)
-        if not self._by_run and (self._entries > MOST_ENTRIES or self._bytes > MOST_BYTES):
+    def _count(self, size: int) -> None:
+        self._entries += 1
+        self._bytes += size
+        too_large = self._entries > MOST_ENTRIES or self._bytes > MOST_BYTES
+        if too_large and self._limited and not self._by_run:
             limit = f"{MOST_ENTRIES:,} files or {MOST_BYTES >> 30} GB"
             raise TooLarge(f"The workspace has more than {limit}, ignored ones aside.")

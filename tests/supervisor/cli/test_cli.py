@@ -32,7 +32,7 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(outlay):
     ran = outlay("run", "Find the code.", "--usd", "9", "--usd", "$2")
     assert (ran.code, ran.out) == (0, "It is 7. [red]\\x1b]0;x\\x07\n")
     assert "Budget: $2, 24h." in ran.err
-    assert "will park at any call of shell" in ran.err
+    assert "will park" not in ran.err
     assert all(word in ran.err for word in ("allocated", "spent", "reclaimed", "16686/trace/"))
     assert "\x1b" not in ran.err
     assert "The code is 7." in str(model.requests[2].results)
@@ -233,7 +233,10 @@ def test_changes_can_be_reviewed_as_a_patch_and_undone(outlay):
     subprocess.run(["git", "apply"], input=patch, check=True, capture_output=True)
     (outlay.workspace / "touched.txt").write_text("mine\n")
     undone = outlay("undo", result["run_id"])
-    assert (undone.code, undone.err) == (1, "Left touched.txt alone: it has been edited since\n")
+    assert (undone.code, "touched.txt: it has been changed since." in undone.err) == (1, True)
+    assert contents()["new/file.txt"] == b"new\n"
+    assert outlay("undo", result["run_id"], "--keep", "./touched.txt").code == 0
+    assert not (outlay.workspace / "new").exists()
     assert contents() == originals | {"touched.txt": b"mine\n"}
 
 

@@ -22,7 +22,7 @@ from outlay.pool.fair_share import Holder
 from outlay.testing import ScriptedModel, call
 from outlay_protocol.errors import Disconnected
 from outlay_protocol.messages import Act, Assign, Call, Proceed
-from outlay_workers.credentials import TENANTS_MARK
+from outlay_workers.files.credentials import TENANTS_MARK
 from support import cluster_tools
 from support.cluster_rig import (
     begun,

@@ -13,7 +13,7 @@ from outlay import FILE_TOOLS, Nats, Supervisor, UsageError
 from outlay.cli.nats import nats_in
 from outlay.cluster.connection import Connection
 from outlay.testing import ScriptedModel, call
-from outlay_workers.credentials import environment_without_credentials
+from outlay_workers.sandbox.environment import environment
 from support.cluster_rig import Server, hosting, supervising
 from support.programs import require
 
@@ -65,7 +65,7 @@ async def test_credentials_in_a_url_work_and_go_nowhere(
     seen = model.requests[1].last_results[0]["data"]
     assert seen["APP_COLOUR"] == "blue"
     assert "ANTHROPIC_API_KEY" not in seen
-    assert "OUTLAY_NATS" not in environment_without_credentials()
+    assert "OUTLAY_NATS" not in environment([], sandboxed=False)
     assert "give --nats with the right credentials" in wrong
     assert "give --nats with the right credentials" in resumed_bare
     assert f"Can't reach NATS at {server.url}" in gone

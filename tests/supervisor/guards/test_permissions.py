@@ -2,6 +2,7 @@ import pytest
 
 from outlay import UsageError
 from outlay.guards.permissions import Permissions
+from outlay.snapshots.reach import permissions_of
 from outlay.spec.settings import Settings
 
 
@@ -85,3 +86,27 @@ def test_allowing_one_shell_command_for_the_run_allows_no_other():
 def test_a_rule_that_could_match_nothing_is_refused(rule):
     with pytest.raises(UsageError, match="rule"):
         Permissions(Settings(deny=[rule])).require_known(["shell"])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path", "covered"),
+    [
+        *(
+            (p, "docs/a b/[x].md", True)
+            for p in ("docs", "docs/", "./docs/**", "/docs", "~/docs/a b")
+        ),
+        *((p, "docs/a b/[x].md", True) for p in (".", "~", "~/../*", "docs/*/[x].md", "*.{md,c}")),
+        ("**/a.md", "a.md", True),
+        ("[ab].md", "a.md", True),
+        ("caf\u00e9", "cafe\u0301/menu", True),
+        ("docs", "docs2/a", False),
+        ("a.md", "docs/a.md", False),
+        ("/elsewhere/docs", "docs/a", False),
+    ],
+)
+def test_a_path_is_matched_however_it_was_written(tmp_path, monkeypatch, pattern, path, covered):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    rule = [f"edit_file:{pattern}"]
+    for rules, verdict in ({"deny": rule}, "deny"), ({"allow": rule}, "run"):
+        permissions = permissions_of(Settings(dir=str(tmp_path), autonomy="ask", **rules))
+        assert permissions.judge("edit_file", "write", path) == (verdict if covered else "ask")

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import support
+from outlay import InvalidArguments
 from outlay.mcp import connect, read_config
 from outlay.mcp.adapter import JsonSchema
 from outlay.testing import ScriptedModel, call
@@ -438,3 +439,91 @@ def test_the_command_offers_a_files_servers_and_finds_them_again_to_resume(outla
     outlay("approve", f"{first['run_id']}-1")
     assert outlay("resume", first["run_id"]).out == "done\n"
     assert [result["status"] for result in model.requests[-1].results] == ["success"] * 2
+
+
+STRING = {"type": "string"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "properties", "required"),
+    [
+        ({}, {}, None),
+        (
+            {"properties": {"a": True, "b": STRING | {"required": True}}},
+            {"a": {}, "b": STRING},
+            None,
+        ),
+        ({"type": ["object", "null"], "properties": None, "required": None}, {}, None),
+        (
+            {"properties": {"a": {"type": "any"}, "b": {"items": [STRING]}}},
+            {"a": {}, "b": {}},
+            None,
+        ),
+        (
+            {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"a": STRING}, "required": ["a"]}}},
+            {"a": STRING},
+            ["a"],
+        ),
+        (
+            {
+                "oneOf": [
+                    {"properties": {"by": {"const": k}, k: STRING}, "required": ["by", k]}
+                    for k in "ab"
+                ]
+            },
+            {"by": {"anyOf": [{"const": "a"}, {"const": "b"}]}, "a": STRING, "b": STRING},
+            ["by"],
+        ),
+    ],
+)
+def test_a_schema_is_made_into_one_that_the_api_takes(schema, properties, required):
+    shown = JsonSchema(schema).schema
+    assert (shown["type"], shown["properties"], shown.get("required")) == (
+        "object",
+        properties,
+        required,
+    )
+    assert not shown.keys() & {"oneOf", "$ref"}
+
+
+def test_odd_parameter_names_are_mapped_there_and_back():
+    names = ["$filter", "filter", "ids[]", "größe", "名前", "x" * 70, ""]
+    parameters = JsonSchema({"properties": dict.fromkeys(names, STRING), "required": names})
+    shown = parameters.schema["required"]
+    assert all(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name) for name in shown)
+    assert parameters.parse(dict(zip(shown, names, strict=True))) == {name: name for name in names}
+    with pytest.raises(InvalidArguments, match="filter_2: required"):
+        parameters.parse({})
+
+
+async def test_a_hopeless_tool_is_left_out_with_a_warning(caplog):
+    odd = [
+        {"name": "list", "inputSchema": {"type": "array"}},
+        {"name": 5},
+        {"name": "bare", "inputSchema": None, "outputSchema": 1},
+    ]
+    async with connect({"s": plain(*odd, {"name": "good"})}) as tools:
+        assert [tool.name for tool in tools] == ["s__bare", "s__good"]
+    assert "`list` of the MCP server `s` is left out: it takes array" in caplog.text
+
+
+async def test_a_server_starts_in_the_workspace(tmp_path):
+    server = plain()
+    note = [
+        "-c",
+        'pwd > "$0"; exec "$@"',
+        "${workspaceFolder}/where",
+        server["command"],
+        *server["args"],
+    ]
+    async with connect({"s": {"command": "sh", "args": note}}, dir=tmp_path):
+        assert (tmp_path / "where").read_text() == f"{tmp_path}\n"
+
+
+def test_other_clients_words_are_read(tmp_path):
+    servers = {"a": {"httpUrl": "http://a/mcp"}, "b": {"command": "${workspaceFolder}/b"}}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    assert read_config(tmp_path / "mcp.json", "/w") == {
+        "a": {"url": "http://a/mcp"},
+        "b": {"command": "/w/b"},
+    }

@@ -8,9 +8,10 @@ from outlay import BUILTIN_TOOLS, FILE_TOOLS, UsageError
 from outlay.service.endpoints import OPERATIONS
 from outlay.service.workspaces import Workspaces
 from outlay.testing import ScriptedModel, call
-from outlay_workers.bubblewrap import confinement
+from outlay_protocol.paths import Paths
 from outlay_workers.builtins.walking import walk
 from outlay_workers.builtins.workspace import Workspace
+from outlay_workers.contract import ToolContext
 from support.cluster_rig import Server
 from support.programs import require
 from support.service_rig import client, history, reaches, refusal, serving, start
@@ -122,7 +123,7 @@ async def test_commands_and_checks_see_no_other_workspace_nor_the_journal(
     by_shell = model.requests[-1].last_results[0]["data"]["output"]
     for seen in (by_shell, (outside_tmp / "work/globex/seen.txt").read_text()):
         assert seen.startswith("globex\ncat: ../acme/plans.txt: No such file")
-        assert ("timetable" in seen) is not in_home
+        assert "timetable" not in seen
         assert seen.endswith("0\n")
 
 
@@ -163,13 +164,22 @@ async def test_with_nats_a_tenant_is_told_its_shared_cap(tmp_path):
             assert (await site.acme.get("/tenant")).json()["usd"] == 7
 
 
-def test_nothing_inside_a_tenants_workspace_is_bound_by_name(tmp_path):
-    """Another of its commands could put a link to a neighbour there first."""
+async def test_a_tenant_cannot_leave_the_sandbox_but_can_commit_in_it(tmp_path):
     require("bwrap")
-    workspace = Workspaces(tmp_path / "work").of("acme", None)
-    for repository in (".git", "nested/.git"):
-        (workspace / repository).mkdir(parents=True)
-    assert [word for word in confinement(workspace) if word.startswith(f"{workspace}/")] == []
+    commit = "git init -q; git -c user.name=A -c user.email=a@b commit -qm x --allow-empty"
+    model = ScriptedModel(
+        [
+            call("shell", command="touch ../out", unsandboxed=True),
+            call("shell", command=commit),
+            "Done.",
+        ]
+    )
+    async with serving(model, tmp_path, tools=BUILTIN_TOOLS, autonomy="full") as site:
+        for _ in range(2):
+            await reaches(site.acme, await start(site.acme), "completed")
+    refused, committed = model.requests[-1].results
+    assert (refused["error_type"], committed["data"]["exit_code"]) == ("forbidden", 0)
+    assert "unsandboxed" not in str(model.requests[0].body["tools"])
 
 
 async def test_listing_never_looks_through_a_link_to_a_neighbour(tmp_path):
@@ -179,8 +189,9 @@ async def test_listing_never_looks_through_a_link_to_a_neighbour(tmp_path):
     (mine / ".gitignore").symlink_to(theirs / "secret.txt")
     (mine / "later").mkdir()
     (mine / "zed").touch()
-    listing = walk(Workspace(mine), mine, "")
-    assert [next(listing).name for _ in range(2)] == ["alice", "zed"]
+    listing = walk(Workspace(ToolContext(mine)), mine, "", Paths())
+    top = next(listing)
+    assert list(filter(top.shows, top.files)) == ["alice", "zed"]
     (mine / "later").rmdir()
     (mine / "later").symlink_to(theirs)
     assert list(listing) == []

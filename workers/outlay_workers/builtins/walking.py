@@ -40,6 +40,7 @@ class Folder:
             return False
         try:
             target = workspace.name(workspace.locate(path)) if place.is_symlink() else path
+            is_folder |= target != path and place.is_dir()
             denied = any(self.unseen.covers(each, is_folder=is_folder) for each in {path, target})
             return not (denied or workspace.is_secret(place))
         except (ToolError, OSError):

@@ -24,7 +24,12 @@ _LET_IN = re.compile(
 )
 _FOR_THE_NETWORK = re.compile(r"(?i)\w+_proxy|SSL_CERT_\w+|\w+_CA_(BUNDLE|CERTS)|PIP_CERT")
 _UNATTENDED = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
-_IN_THE_SANDBOX = {"TMPDIR": "/tmp", "XDG_CACHE_HOME": "/tmp/.cache", "GIT_OPTIONAL_LOCKS": "0"}
+_IN_THE_SANDBOX = {
+    "TMPDIR": "/tmp",
+    "XDG_CACHE_HOME": "/tmp/.cache",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",
+}
 
 
 def environment(expose: Collection[str], *, sandboxed: bool) -> dict[str, str]:

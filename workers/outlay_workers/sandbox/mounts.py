@@ -1,6 +1,7 @@
 """Everything that a sandboxed command can see, place by place. The rest of the disk isn't there."""
 
 import contextlib
+import hashlib
 import os
 import re
 import tempfile
@@ -29,7 +30,11 @@ class Mounts:
             Path("/dev"): ("--dev",),
             Path("/proc"): ("--proc",),
         }
-        self._lasting = self._add_scratch()
+        self._lasting: set[Path] = set()
+        for place in (Path("/tmp"), Path("/var/tmp"), Path("/dev/shm"), Path.home()):
+            taken = place in self._options or any(map(place.is_relative_to, [*SYSTEM, workspace]))
+            if place.is_absolute() and not taken:
+                self._add_lasting(place)
         self._add_writable(workspace)
         exposed = exposed_paths(access.expose, workspace)
         private = {
@@ -57,16 +62,12 @@ class Mounts:
         in_memory = [place for place, how in self._options.items() if how in (_EMPTY, ("--dev",))]
         return line + [word for place in in_memory for word in ("--remount-ro", str(place))]
 
-    def _add_scratch(self) -> set[Path]:
-        places = {"tmp": "/tmp", "var-tmp": "/var/tmp", "shm": "/dev/shm", "home": str(Path.home())}
-        lasting = set()
-        for name, place in ((name, Path(place)) for name, place in places.items()):
-            taken = place in self._options or any(map(place.is_relative_to, SYSTEM))
-            if place.is_absolute() and not (taken or place.is_relative_to(self._workspace)):
-                (self._scratch / name).mkdir(exist_ok=True)
-                self._options[place] = ("--bind", str(self._scratch / name))
-                lasting.add(place)
-        return lasting
+    def _add_lasting(self, place: Path) -> None:
+        """An empty folder in its place, which the run's next command finds as this one left it."""
+        own = self._scratch / hashlib.blake2b(bytes(place), digest_size=8).hexdigest()
+        own.mkdir(mode=0o700, exist_ok=True)
+        self._options[place] = ("--bind", str(own))
+        self._lasting.add(place)
 
     def _add_writable(self, place: Path) -> None:
         self._options[place] = ("--bind", str(place))
@@ -107,11 +108,8 @@ class Mounts:
         for place in sorted(self._options)[1:]:
             holder = self._nearest(place.parent)
             between = [parent for parent in place.parents if holder in parent.parents]
-            if holder in self._lasting and between:
-                self._options[between[-1]] = _EMPTY
-            elif not self.is_read_only(holder):
-                for parent in between:
-                    self._add_writable(parent)
+            for parent in () if self.is_read_only(holder) else between:
+                self._add_lasting(parent) if holder in self._lasting else self._add_writable(parent)
 
     def _shows(self, place: Path) -> bool:
         nearest = self._nearest(place)

@@ -61,11 +61,10 @@ class Toolkit:
         return await listing(self._state.settings.dir, tools, self.permissions)
 
     def _own_tools(self, worker: WorkerState) -> list[AnyTool]:
-        works, reports = (
-            worker.agent.tools == "all",
-            [own_tools.report_blocked] * bool(self._state.sandboxed),
-        )
-        own = [*self._delegation, *reports] if works else []
+        own: list[AnyTool] = []
+        if worker.agent.tools == "all":
+            own += self._delegation
+            own += [own_tools.report_blocked] if self._state.sandboxed else []
         match worker.agent.ends_by:
             case "submit_plan":
                 ended = (w.outcome for w in self._state.plan if w.outcome)

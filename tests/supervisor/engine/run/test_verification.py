@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -11,6 +12,8 @@ from support.rig import (
     requests_of,
     run,
     run_with_events,
+    supervising,
+    until,
 )
 
 pytestmark = pytest.mark.virtual_time
@@ -125,6 +128,46 @@ async def test_a_verifier_that_never_decides_is_cut_short():
     assert (result.status, result.verified, model.calls < 20) == ("completed", None, True)
 
 
+def after(seconds, *answers):
+    return [call("nap", seconds=seconds), *answers]
+
+
+async def test_subtasks_that_end_together_share_a_verifier():
+    verdicts = [call("submit_verdict", passed=False, reason="b is wrong", failed=["b"])]
+
+    def script(request):
+        if "submit_verdict" in request.tools:
+            return verdicts.pop() if verdicts else None
+        for name, seconds in {"a": 1, "b": 20, "c": 500}.items():
+            if request.opening.startswith(f"Your goal: Do part-{name}."):
+                return after(seconds, f"claim {name}", f"better {name}")[request.turn]
+        return None
+
+    model = ScriptedModel(script, plan=[*map(part, "abc"), part("d", "a", "b", "c")])
+    result = await run(model, plan=True, verify=True)
+    judged = [
+        re.findall(r"What was asked of (\w)", r.opening) for r in offering(model, "submit_verdict")
+    ]
+    assert (judged, result.verified) == ([["a", "b"], ["b"], ["c"], []], True)
+    assert [s.answer for s in result.subtasks[:3]] == ["claim a", "better b", "claim c"]
+    assert (result.verifying.steps, 0 < result.verifying.usd < result.spent.usd) == (4, True)
+
+
+async def test_a_claim_is_still_judged_if_the_one_that_hired_its_verifier_is_cancelled():
+    def script(request):
+        return after(100, None)[request.turn] if "submit_verdict" in request.tools else None
+
+    model = ScriptedModel(script, plan=[part("a"), part("b"), part("c", "a", "b")])
+    async with supervising(model, plan=True, verify=True) as supervisor:
+        running = await supervisor.start("Do it.", Budget(usd=5))
+        await until(lambda: running.state.verifiers)
+        running.cancel(hirer := running.state.verifiers[0].job.parent)
+        await running.result()
+    assert [name for name, v in running.state.verdicts.items() if v.passed] == [
+        *{"a", "b"} - {hirer}
+    ]
+
+
 class TestOnRealFiles:
     @pytest.fixture
     def anyio_backend(self):
@@ -158,6 +201,15 @@ class TestOnRealFiles:
         await run(model, tools=FILE_TOOLS, dir=tmp_path, verify=True)
         assert "not weakened: tests/a.py\n" in model.requests[-1].opening
 
+    async def test_a_verifier_sees_only_its_subtasks_changes(self, tmp_path):
+        writes = {
+            name: [call("write_file", path=name, content=f"by {name}"), "Done."] for name in "ab"
+        }
+        model = ScriptedModel(by_part(**writes), plan=[part("a"), part("b", "a"), part("c", "b")])
+        await run(model, tools=FILE_TOOLS, dir=tmp_path, plan=True, verify=True)
+        seen = [re.findall(r"\+by (\w)", r.opening) for r in offering(model, "submit_verdict")]
+        assert seen == [["a"], ["b"], ["a", "b"]]
+
     async def test_a_check_command_has_no_credentials_and_workers_may_run_it(
         self, tmp_path, monkeypatch
     ):
@@ -165,7 +217,7 @@ class TestOnRealFiles:
         check = f'test -z "$ANTHROPIC_API_KEY" && {sys.executable} -c "open(\'made\')"'
         fix = [call("write_file", path="made", content="x"), call("shell", command=check), "fixed"]
         model = ScriptedModel(
-            {"Do": lambda r: fix[r.turn] if "FileNotFound" in r.opening else "done"}
+            {"Do": lambda r: fix[r.turn] if "not accepted" in r.opening else "done"}
         )
         result = await run(model, tools=BUILTIN_TOOLS, dir=tmp_path, checks=[check])
         assert (result.answer, result.verified) == ("fixed", True)
