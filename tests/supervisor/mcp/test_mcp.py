@@ -18,7 +18,6 @@ from outlay.mcp import connect, read_config
 from outlay.mcp.adapter import JsonSchema
 from outlay.testing import ScriptedModel, call
 from outlay_protocol.errors import UsageError
-from outlay_workers.contract import InvalidArguments
 from support.programs import require
 from support.rig import by_part, part, requests_of, supervising, until
 from support.tool_calls import Caller, sleepers, unique_seconds, wait_until

@@ -314,7 +314,7 @@ async def test_undo_restores_exactly_the_runs_part_or_changes_nothing(project, s
     def a_person_edits():
         before, name = project.tree(), dice.choice(["p", "q", "d/p", *NAMES] if seed % 3 else "pq")
         place = project.root / name
-        if place.parent.is_dir() and not place.is_dir() and place.resolve() == place:
+        if place.parent.is_dir() and not place.is_dir() and os.path.realpath(place) == str(place):
             place.unlink(missing_ok=True) if dice.random() < 0.2 else place.write_text(
                 f"mine {dice.random()}"
             )
