@@ -234,7 +234,7 @@ class CancelAsked(WorkerEvent):
 
 class Waiting(WorkerEvent):
     on: Literal["budget", "room", "tenant", "child", "person", "host", "model", "workspace"]
-    """`room` is for other calls' holds to end, and `model` for an outage to, and `workspace` for
+    """`room` is for other calls' holds to end, `model` for an outage to, and `workspace` for
     another run's command to."""
     reason: str | None = None
 

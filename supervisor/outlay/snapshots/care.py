@@ -61,18 +61,14 @@ class Carer:
 
     def of_found(self, path: str, status: os.stat_result, ignores: Ignores) -> Care:
         """For what the run didn't make. A file that is `KEPT` may yet prove to hold a secret."""
-        place, name, is_folder = (
-            self.place(path),
-            path.rpartition("/")[2],
-            stat.S_ISDIR(status.st_mode),
-        )
+        place, is_folder = self.place(path), stat.S_ISDIR(status.st_mode)
         if stat.S_ISLNK(status.st_mode):
             return Care.KEPT
         if not (is_folder or stat.S_ISREG(status.st_mode)):  # A socket leads out of the sandbox.
             return self.of_secret(path)
         if self.is_secret(path, is_folder=is_folder) and (is_folder or not ignores.tracks(place)):
             return self.of_secret(path)
-        if name == ".git" and not self.for_tenant:  # A tenant has no other way to commit.
+        if place.endswith("/.git") and not self.for_tenant:  # A tenant has no other way to commit.
             return Care.READ_ONLY
         if status.st_size > LARGEST_FILE:
             return Care.READ_ONLY

@@ -16,8 +16,10 @@ import msgspec
 
 from outlay.events import Change, Version
 from outlay.snapshots import versions
+from outlay.snapshots.borrowing import can_borrow, secured
 from outlay.snapshots.care import Care, Carer
 from outlay.snapshots.contents import Contents
+from outlay.snapshots.shields import Shielding
 from outlay.state.changed_files import same_substance
 from outlay_protocol.errors import OutlayError
 from outlay_protocol.messages import Shields
@@ -61,7 +63,7 @@ class Scanner:
         self._shielded_inodes: dict[tuple[int, int], Care] = {}
         self._secret_inodes: set[int] = set()
         self._unconfirmed: set[str] = set()
-        self._outside: list[tuple[str, Care]] | None = None
+        self._shielding = Shielding(carer, self._repository)
 
     def is_denied(self, change: Change) -> bool:
         """It makes something that a rule forbids, which no mount could have prevented."""
@@ -95,22 +97,13 @@ class Scanner:
             gone = not os.path.lexists(self._carer.place(path))
             self._record(path, None) if gone else self.kept.pop(path)
         self._unconfirmed.clear()
-        if by_run:
-            self._copy_from_git()
-        return self._changes
+        if not by_run:
+            return self._changes
+        return [secured(change, self._repository, self._contents) for change in self._changes]
 
     @property
     def shields(self) -> Shields:
-        if self._outside is None:
-            self._outside = self._git_folders()
-        places = [*((self._carer.place(p), care) for p, care in self.left.items()), *self._outside]
-        if self._carer.by_rule("", is_folder=False):  # A rule covers all that there could be.
-            places.append((str(self._root), Care.READ_ONLY))
-        hidden, read_only = (
-            [os.fsencode(place) for place, its in places if its is care]
-            for care in (Care.HIDDEN, Care.READ_ONLY)
-        )
-        return Shields(hidden, read_only)
+        return self._shielding.around(self.left)
 
     def _visit(self, path: str, descriptor: int) -> None:
         folder, prefix = self._folders[path], f"{path}/" if path else ""
@@ -240,25 +233,12 @@ class Scanner:
             if (care := carer.of_secret(path) if secret else care) is not Care.KEPT:
                 self._leave(path, care, status)
                 return
+        borrowed = committed and not self._by_run and can_borrow(self._repository, version.id)
         if secret or holds_key:
             version = msgspec.structs.replace(version, kept=False)
-        elif content is not None and (self._by_run or not (committed and self._lent(version))):
+        elif content is not None and not borrowed:
             self._contents.put(content)
         self._record(path, version)
-
-    def _lent(self, version: Version) -> bool:
-        """Git has it, out of a sandbox's reach, so it needs copying only if the file changes."""
-        return bool(self._repository and self._repository.has_content(version.id))
-
-    def _copy_from_git(self) -> None:
-        for place, change in enumerate(self._changes):
-            if (old := change.before) and old.id and old.kept and not self._contents.has(old.id):
-                content = self._repository.content(old.id) if self._repository else None
-                if content is None:
-                    lost = msgspec.structs.replace(old, kept=False)
-                    self._changes[place] = Change(change.path, lost, change.after)
-                else:
-                    self._contents.put(content)
 
     def _record(self, path: str, version: Version | None) -> None:
         if (before := self.kept.pop(path, None)) != version:
@@ -297,18 +277,6 @@ class Scanner:
         self.left.pop(prefix + name, None)
         del folder.stamps[name]
         folder.stamp = 0
-
-    def _git_folders(self) -> list[tuple[str, Care]]:
-        """Those that git needs from outside, for a worktree or for one part of a project."""
-        repository, root = self._repository, self._root
-        if not (repository and repository.is_genuine) or self._carer.hides_history(
-            repository.files
-        ):
-            return []
-        if repository.top != root and not repository.tracks(str(root)):
-            return []
-        places = {repository.top / ".git", repository.common_folder}
-        return [(str(place), Care.READ_ONLY) for place in places if not place.is_relative_to(root)]
 
     def _stamp(self, status: os.stat_result) -> int:
         changed = status.st_ctime_ns

@@ -49,9 +49,8 @@ class _Undo:
         self._folder_modes: dict[str, int] = {}
         self.wanted: dict[str, Version | None] = {}
         obstacles: dict[str, str] = {}
-        for path in sorted(
-            spans, key=lambda path: path.split("/")
-        ):  # Each folder before its files.
+        folders_first = sorted(spans, key=lambda path: path.split("/"))
+        for path in folders_first:
             if why := self._plan(path, spans[path]):
                 obstacles[shown(path)] = why
         for path in reversed(list(self.wanted)):
@@ -69,12 +68,12 @@ class _Undo:
             if self._found[path] and not (is_folder(version) and is_folder(self._found[path])):
                 self._move(self._root / path, drafts[path].with_suffix(".old"))
         for path, version in self.wanted.items():
-            if version:
-                self._make_folders(
-                    self._root / path if is_folder(version) else (self._root / path).parent
-                )
-            if version and not is_folder(version):
-                self._move(drafts[path], self._root / path)
+            place = self._root / path
+            if is_folder(version):
+                self._make_folders(place)
+            elif version:
+                self._make_folders(place.parent)
+                self._move(drafts[path], place)
 
     def set_folder_modes(self) -> None:
         for path, mode in reversed(self._folder_modes.items()):

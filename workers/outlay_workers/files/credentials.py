@@ -25,14 +25,8 @@ _IN_HOME = (
     *(".azure", ".docker", ".kube", ".password-store", ".local/share/keyrings"),
     *(".config/anthropic", ".config/gcloud", ".config/gh", ".claude", ".claude.json"),
     *(".env", ".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials"),
-    *(
-        ".cargo/credentials.toml",
-        ".condarc",
-        ".pip",
-        ".config/pip",
-        ".config/uv",
-        ".cache/huggingface/token",
-    ),
+    *(".cargo/credentials.toml", ".condarc", ".pip", ".config/pip", ".config/uv"),
+    ".cache/huggingface/token",
     # People export their keys from these.
     *(".bashrc", ".bash_profile", ".profile", ".zshrc", ".zshenv", ".zprofile"),
     *(".bash_history", ".zsh_history"),

@@ -68,10 +68,8 @@ def conductor_for(recorder: Recorder, services: Services, code: Code) -> Conduct
         recorder,
     )
 
-    checks, gathering = (
-        Checks(code, history, toolkit.access, recorder),
-        Gathering(treasury, recorder),
-    )
+    checks = Checks(code, history, toolkit.access, recorder)
+    gathering = Gathering(treasury, recorder)
     verification = Verification(crew, checks, code.output, gathering, history, recorder)
     return Conductor(
         history,

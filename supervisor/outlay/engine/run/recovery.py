@@ -64,10 +64,8 @@ def resume(
                 dismiss(recorder, worker.id)
     changed = _changed_tools(state.tools, tools)
     afresh = changed or _preambles(settings, tools) != _preambles(state.settings, tools)
-    names, exposes_more = (
-        [worker.id for worker in reopened],
-        settings.expose != state.settings.expose,
-    )
+    names = [worker.id for worker in reopened]
+    exposes_more = settings.expose != state.settings.expose
     recorder.emit(events.RunResumed(budget, settings, tools, changed, names, new_round, limits))
     if exposes_more and (news := prompts.sandbox(state)):
         for worker in (w for w in state.workers.values() if w.brief and not (w.outcome or w.claim)):

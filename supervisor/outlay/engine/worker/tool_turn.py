@@ -149,9 +149,8 @@ class ToolTurn:
         changer = next((each.intent for each in cleared if each.effect != "read"), None)
         if not (changer or ruling.delay):
             return await self._start(cleared, Cover())
-        with self._meter.promise(
-            Amount(tool_calls=sum(each.counted for each in cleared))
-        ) as promise:
+        calls = Amount(tool_calls=sum(each.counted for each in cleared))
+        with self._meter.promise(calls) as promise:
             await anyio.sleep(ruling.delay)
             async with self._history.around(self._worker.id, changer) as cover:
                 promise.close()
