@@ -57,15 +57,15 @@ class Repository:
 
     def tracks(self, path: str) -> bool:
         """The file, or anything in the folder."""
+        if self.content_id(path):
+            return True
         index, inside = self._index, os.fsencode(f"{path}/".removeprefix(self._prefix))
 
         def name_at(place: int) -> bytes:
             return os.fsencode(index[place].path) if place < len(index) else b""
 
         first = bisect.bisect_left(range(len(index)), inside, key=name_at)
-        return bool(self.content_id(path)) or (
-            first < len(index) and name_at(first).startswith(inside)
-        )
+        return first < len(index) and name_at(first).startswith(inside)
 
     def files(self) -> list[str]:
         return [self._prefix + entry.path for entry in self._index]
