@@ -151,7 +151,7 @@ class Version(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """Git's name for the content. A link's content is its target."""
     size: int = 0
     kept: bool = True
-    """False for content that was too large to store, or secret."""
+    """False for content that was too large to store, or secret, and for an environment's folder."""
 
     @property
     def substance(self) -> tuple[int, str]:

@@ -98,9 +98,12 @@ async def undo(journal: "Journal", run_id: str, keep: tuple[str, ...]) -> int:
             say(f"{path}: {reason}.")
         say("Nothing was undone. To undo all but those, name each with --keep.")
         return 1
-    click.echo(
-        "\n".join(printable(f"Restored {path}") for path in restored) or "No file needed restoring."
-    )
+    for path in restored:
+        click.echo(printable(f"Undid {path}").replace("\n", "\\n"))
+    if restored:
+        say(f"To put that back: outlay diff {run_id} | git apply")
+    else:
+        click.echo("There is nothing to undo.")
     return 0
 
 

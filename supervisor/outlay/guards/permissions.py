@@ -26,7 +26,10 @@ _UNASKED: dict[str, tuple[Effect, ...]] = {
 # One line of plain words and quotes: nothing that chains, redirects or expands.
 _SIMPLE_COMMAND = re.compile(r"""(?:[^;&|<>()`$\\'"\n\r]|'[^'\n]*'|"[^"`$\\\n]*")*+""")
 _SEPARATORS = re.compile(r"[;&|<>(){}`\n\r]")
-_LEAD_IN = re.compile(r"^(?:(?:\w+=\S*|!|if|then|else|do|time|env|exec|command|nohup|sudo) )+")
+_LEAD_IN = re.compile(
+    r"^(?:(?:\w+=\S*|!|if|then|else|do|time|env|exec|command|nohup|sudo|nice|xargs|timeout"
+    r"|-\S+|[\d.]+[smh]?) )+"
+)
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,7 @@ class Permissions:
         return "run" if any(rule.covers(tool, subject.strip()) for rule in rules) else "ask"
 
     def denies(self, tool: str, subject: str) -> bool:
-        readings = [subject, *_commands_in(subject)] if tool == SHELL else [subject]
+        readings = [subject, *commands_in(subject)] if tool == SHELL else [subject]
         if any(rule.covers(tool, reading) for rule in self._deny for reading in readings):
             return True
         is_for_files, may_be_folder = tool in (*_READERS, *_WRITERS), tool in _READERS
@@ -151,8 +154,8 @@ class Permissions:
         return self._paths[tool, allowed]
 
 
-def _commands_in(line: str) -> list[str]:
-    """Each command that the line may run, read generously, since this only ever denies."""
+def commands_in(line: str) -> list[str]:
+    """Each command that the line may run, read generously, since this only ever adds caution."""
     commands = []
     for piece in _SEPARATORS.split(re.sub(r"""\\\n|['"\\]""", "", line)):
         command = " ".join(piece.split())

@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import PurePath
+
+from outlay.guards.permissions import commands_in
 
 _TESTS = re.compile(
     r"(?i:(^|[/_.-])(tests?|testdata|specs?|conftest|snapshots?|snap)([/_.-]|$))|(Tests?|Spec)\."
@@ -15,12 +18,18 @@ _SETTINGS = re.compile(
     re.VERBOSE,
 )
 _PROGRAM = re.compile(
-    r"(?:^|[;&|]|\b(?:python[\d.]*|(?:ba)?sh|node|ruby|perl)(?: -\w)* ) *(?=([\w./+-]+))"
+    r"(?:^|(?<![\w.])(?:python[\d.]*|(?:ba|z)?sh|node|ruby|perl|source|run)(?: -\S+)* |^\. )"
+    r"(?=([\w./+-]+))"
 )
 
 
 def tests_among(paths: Iterable[str], checks: Iterable[str]) -> list[str]:
     """With their settings, and any script that a check command runs."""
-    run = {name.removeprefix("./") for check in checks for name in _PROGRAM.findall(check)}
-    run |= {f"{name.replace('.', '/')}.py" for name in run}  # As in `python -m checker`.
-    return [path for path in paths if _TESTS.search(path) or _SETTINGS.search(path) or path in run]
+    commands = (command for check in checks for command in commands_in(check))
+    run = {PurePath(name).name for command in commands for name in _PROGRAM.findall(command)}
+    run |= {f"{name.rpartition('.')[2]}.py" for name in run}  # As in `python -m tools.checker`.
+    return [
+        path
+        for path in paths
+        if _TESTS.search(path) or _SETTINGS.search(path) or PurePath(path).name in run
+    ]

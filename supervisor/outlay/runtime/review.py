@@ -15,21 +15,25 @@ from outlay.snapshots.archive import Archive
 from outlay.snapshots.diffs import patches
 from outlay.snapshots.reach import scanner_for
 from outlay.snapshots.undo import undo as restore
-from outlay.state.changed_files import changed, names_in, storable
+from outlay.state.changed_files import Spans, changed, names_in, shown, storable
 from outlay.state.run import RunState
 from outlay.store.journal import Journal
-from outlay_protocol.errors import OutlayError
+from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.paths import Paths
 from outlay_workers.builtins.workspace import spellings
+from outlay_workers.files.git import Repository
 
 
 async def diff(journal: Journal, run_id: str, *, binary: bool = True) -> Iterator[bytes]:
-    """A patch for each file."""
+    """A patch for each file. In a repository, `git apply` takes paths as from its top."""
     running, state = (await journal.record(run_id)).status == "running", await journal.state(run_id)
     archive = journal.snapshots.of(state.settings.dir, run_id)
     if not running and (lost := await _lost_in_a_crash(journal, state, archive)):
         state.files.apply(lost)
-    return patches(state.files.spans(), archive.reader(state), binary=binary)
+    repository = Repository.around(root := Path(state.settings.dir))
+    lead = root.relative_to(repository.top if repository else root)
+    spans = {str(lead / path): each for path, each in state.files.spans().items()}
+    return patches(spans, archive.reader(state), binary=binary)
 
 
 async def undo(
@@ -54,14 +58,26 @@ async def undo(
             recorder.emit(lost)
             await recorder.commit()
         archive.busy.unlink(missing_ok=True)
-        kept = Paths(spelling for pattern in keep for spelling in spellings(root, pattern))
-        spans = {path: each for path, each in state.files.spans().items() if not kept.covers(path)}
+        spans = _less(state.files.spans(), keep, root)
         restored = await anyio.to_thread.run_sync(restore, root, spans, archive.reader(state))
         if restored:
             recorder.emit(events.Undone(list(map(storable, restored))))
         with contextlib.suppress(JournalError):  # A resume also looks at the files.
             await recorder.commit()
         return names_in({path: spans[path] for path in restored})
+
+
+def _less(spans: Spans, patterns: Collection[str], root: Path) -> Spans:
+    left = dict(spans)
+    for pattern in patterns:
+        paths = Paths(spellings(root, pattern))
+        if not (
+            kept := [path for path in spans if paths.covers(path) or paths.covers(shown(path))]
+        ):
+            raise UsageError(f"Nothing was undone, since the run changed no {pattern} to keep.")
+        for path in kept:
+            left.pop(path, None)
+    return left
 
 
 async def _lost_in_a_crash(

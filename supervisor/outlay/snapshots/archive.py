@@ -96,6 +96,7 @@ class Snapshots:
 
 
 def _prune(folder: Path, runs: Collection[str]) -> None:
+    shutil.rmtree(folder / "turns", ignore_errors=True)
     for file in folder.glob("*.*"):
         if file.stem not in runs:
             file.unlink()

@@ -1,28 +1,24 @@
 """What is done with each thing in a workspace: a command may change only what can be put back."""
 
 import os
-import re
 import stat
 from collections.abc import Callable, Iterable
 from enum import Enum
 from pathlib import Path
 
+from outlay.snapshots import caches
 from outlay_protocol.paths import Paths
-from outlay_workers.files.credentials import SECRET_FOLDERS, is_secret_file, is_tenants
+from outlay_workers.files.credentials import (
+    SECRET_FOLDERS,
+    is_private_key,
+    is_secret_file,
+    is_tenants,
+)
 from outlay_workers.files.ignores import Ignores
 
 LARGEST_FILE = 100 * 2**20
 _MOST_IGNORED = 200
 """Each is a mount, and slows every command. Any more are snapshotted as if they weren't ignored."""
-_ALWAYS_CACHES = re.compile(
-    r"__pycache__|\.(pytest|mypy|ruff)_cache|\.hypothesis|\.tox|\.nox|\.coverage"
-)
-_CACHES_IF_IGNORED = re.compile(
-    r"""build | _build | dist | target | obj | htmlcov | coverage(\.xml)? | \.coverage\..* | \.cache
-    | \.gradle | \.next | \.nuxt | \.turbo | \.svelte-kit | \.nyc_output | \.[\w-]*cache
-    | .*\.(egg-info|py[co]|o|class|tsbuildinfo)""",
-    re.VERBOSE,
-)
 
 
 class Care(Enum):
@@ -49,6 +45,7 @@ class Carer:
         self._exposed = tuple(f"{place}/" for place in exposed if root in place.parents)
         self._private = {str(place) for place in private}
         self._ignored: set[str] = set()
+        self._perhaps_output: set[str] = set()
 
     @property
     def has_denials(self) -> bool:
@@ -74,18 +71,25 @@ class Carer:
             return Care.READ_ONLY
         if ignores.tracks(place) or self.is_exposed(path):
             return Care.KEPT
-        if is_folder and _is_environment(place):
+        if is_folder and caches.is_environment(place):
             return Care.READ_ONLY  # It takes the network to rebuild.
-        if _is_cache(place, is_folder, ignores):
+        if caches.is_cache(place, ignores, is_folder=is_folder):
             return Care.CACHE
+        if is_folder and caches.is_named_like_output(place):
+            self._perhaps_output.add(f"{path}/")
+        if f"{path}/".startswith(tuple(self._perhaps_output)):
+            return Care.KEPT  # A build may need to write there.
         if len(self._ignored) < _MOST_IGNORED and ignores.matches(place, is_folder=is_folder):
             self._ignored.add(path)
-        return Care.READ_ONLY if path in self._ignored else Care.KEPT
+        if path not in self._ignored:
+            return Care.KEPT
+        return self.of_secret(path) if is_private_key(place) else Care.READ_ONLY
 
     def of_made(self, path: str, status: os.stat_result, ignores: Ignores) -> Care:
         place, is_folder = self.place(path), stat.S_ISDIR(status.st_mode)
-        rebuilt = _is_cache(place, is_folder, ignores) or (is_folder and _is_environment(place))
-        return Care.CACHE if rebuilt else Care.KEPT
+        if is_folder and caches.is_environment(place):
+            return Care.CACHE
+        return Care.CACHE if caches.is_cache(place, ignores, is_folder=is_folder) else Care.KEPT
 
     def of_secret(self, path: str) -> Care:
         return Care.READ_ONLY if self.is_exposed(path) else Care.HIDDEN
@@ -106,19 +110,3 @@ class Carer:
 
     def place(self, path: str) -> str:
         return f"{self.root}/{path}".replace("//", "/", 1)
-
-
-def is_plainly_a_cache(name: str) -> bool:
-    return bool(_ALWAYS_CACHES.fullmatch(name))
-
-
-def _is_cache(place: str, is_folder: bool, ignores: Ignores) -> bool:
-    name = place.rpartition("/")[2]
-    if is_plainly_a_cache(name) or (is_folder and os.path.lexists(f"{place}/CACHEDIR.TAG")):
-        return True
-    return bool(_CACHES_IF_IGNORED.fullmatch(name)) and ignores.matches(place, is_folder=is_folder)
-
-
-def _is_environment(place: str) -> bool:
-    marks = (f"{place}/{mark}" for mark in ("pyvenv.cfg", "conda-meta"))
-    return place.endswith("/node_modules") or any(map(os.path.lexists, marks))

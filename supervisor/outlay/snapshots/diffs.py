@@ -26,12 +26,7 @@ def patches(spans: Spans, read: Reader, *, binary: bool = True) -> Iterator[byte
         for span in each
         if ".git" not in path.split("/")
     ]
-    gone = {c.before: c.path for c in changes if not c.after and len(spans[c.path]) == 1}
-    moved = {
-        c.path: gone.pop(c.after)
-        for c in changes
-        if c.after and c.after.size and not c.before and c.after in gone and len(spans[c.path]) == 1
-    }
+    moved = _renames([change for change in changes if len(spans[change.path]) == 1])
     sources = {*moved.values()}
     for path, before, after in ((c.path, c.before, c.after) for c in changes):
         if before == after or path in sources:
@@ -64,6 +59,13 @@ def edit_text(change: FileChange) -> str:
     contents = {blob_id(side): side for side in (change.before, change.after) if side is not None}
     span = Span(version_of(change.before), version_of(change.after))
     return patch_text({change.path: [span]}, contents.__getitem__)
+
+
+def _renames(changes: list[Change]) -> dict[str, str]:
+    """Each new name, with the old."""
+    gone = {(c.before.mode, c.before.id): c.path for c in changes if c.before and not c.after}
+    made = ((c.path, c.after) for c in changes if c.after and c.after.size and not c.before)
+    return {path: gone.pop(key) for path, new in made if (key := (new.mode, new.id)) in gone}
 
 
 def _as_git_sees(version: Version | None) -> Version | None:

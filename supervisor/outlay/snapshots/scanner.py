@@ -15,16 +15,16 @@ from dataclasses import dataclass, field
 import msgspec
 
 from outlay.events import Change, Version
-from outlay.snapshots import versions
+from outlay.snapshots import caches, versions
 from outlay.snapshots.borrowing import can_borrow, secured
 from outlay.snapshots.care import Care, Carer
 from outlay.snapshots.contents import Contents
 from outlay.snapshots.shields import Shielding
-from outlay.state.changed_files import same_substance
+from outlay.state.changed_files import is_opaque, same_substance
 from outlay_protocol.errors import OutlayError
 from outlay_protocol.messages import Shields
 from outlay_workers.files.beneath import FOLDER, folder_at
-from outlay_workers.files.credentials import PRIVATE_KEY, is_secret_file
+from outlay_workers.files.credentials import is_private_key, is_secret_file, starts_as_a_key
 from outlay_workers.files.git import Repository
 from outlay_workers.files.ignores import Ignores
 
@@ -62,23 +62,22 @@ class Scanner:
         self._repository = None if carer.for_tenant else Repository.around(self._root)
         self._shielded_inodes: dict[tuple[int, int], Care] = {}
         self._secret_inodes: set[int] = set()
-        self._unconfirmed: set[str] = set()
+        self._strays: set[str] = set()
+        """On record, but not met by a walk: gone, or put by a file tool where no walk goes."""
+        self._environments: dict[str, Version] = {}
         self._shielding = Shielding(carer, self._repository)
-
-    def is_denied(self, change: Change) -> bool:
-        """It makes something that a rule forbids, which no mount could have prevented."""
-        rule = self._carer.by_rule(change.path, is_folder=False)
-        return rule is Care.READ_ONLY and not change.before
 
     def assume(self, known: Mapping[str, Version | None]) -> None:
         """These are on record as the run's own, so the next scan starts from them."""
         for path, version in known.items():
+            if is_opaque(version):
+                continue
             parent, _, name = path.rpartition("/")
             if (folder := self._folders.get(parent)) and folder.care is Care.KEPT:
                 folder.stamps[name] = folder.stamp = 0
             if version:
                 self.kept[path] = version
-                self._unconfirmed.add(path)
+                self._strays.add(path)
             else:
                 self.kept.pop(path, None)
 
@@ -93,10 +92,9 @@ class Scanner:
             with contextlib.suppress(OSError), folder_at(self._root, parent) as folder:
                 for name, status in files:
                     self._read(parent, folder, name, status)
-        for path in self._unconfirmed & self.kept.keys():  # Gone, or where no scan looks.
-            gone = not os.path.lexists(self._carer.place(path))
-            self._record(path, None) if gone else self.kept.pop(path)
-        self._unconfirmed.clear()
+        self._strays &= self.kept.keys()
+        for path in sorted(self._strays):
+            self._read_stray(path)
         if not by_run:
             return self._changes
         return [secured(change, self._repository, self._contents) for change in self._changes]
@@ -153,8 +151,12 @@ class Scanner:
         carer, path, is_dir = self._carer, prefix + entry.name, entry.is_dir(follow_symlinks=False)
         folder.stamps[entry.name], care = 0, carer.by_rule(path, is_folder=is_dir)
         is_special = not (is_dir or entry.is_symlink() or entry.is_file())
-        if care is not Care.HIDDEN and (is_special or carer.is_secret(path, is_folder=is_dir)):
+        is_key = folder.care is Care.READ_ONLY and is_private_key(carer.place(path))
+        is_secret = is_special or is_key or carer.is_secret(path, is_folder=is_dir)
+        if is_secret and care is not Care.HIDDEN:
             care = carer.of_secret(path)
+        if entry.name == ".git" and folder.care is Care.CACHE:  # Nothing rebuilds a repository.
+            self.left[prefix[:-1]] = Care.READ_ONLY
         if care and care is not folder.care and not entry.is_symlink():
             self.left[path] = care
         if is_dir:
@@ -163,13 +165,20 @@ class Scanner:
     def _update(self, folder: _Folder, prefix: str, name: str, status: os.stat_result) -> None:
         path, is_dir = prefix + name, stat.S_ISDIR(status.st_mode)
         folder.stamps[name] = self._stamp(status)
-        self._unconfirmed.discard(path)
+        self._strays.discard(path)
         care = self._care_of(folder, path, status)
         if not (is_dir and path in self._folders and self._folders[path].care is care):
             self._remove_folder(folder, path)
             if is_dir:
                 self._add_folder(folder, path, care)
         if care is not Care.KEPT:
+            if (
+                self._by_run
+                and path not in self.left
+                and caches.is_environment(self._carer.place(path))
+            ):
+                self._environments[path] = Version(status.st_mode, kept=False)
+                self._changes.append(Change(path, None, self._environments[path]))
             self._leave(path, care, status)
             return
         self.left.pop(path, None)
@@ -217,14 +226,19 @@ class Scanner:
         except OSError:
             self._forget(folder, path.removesuffix(name), name)
             return
-        known = self.kept.get(path)
+        known, linked = self.kept.get(path), (status.st_ino, status.st_mtime_ns)
+        if not self._by_run and status.st_nlink > 1 and linked in self._shielded_inodes:
+            self._leave(path, self._shielded_inodes[linked], status)
+            return
         if same_substance(known, version):
             self._record(path, msgspec.structs.replace(known or version, mode=version.mode))
             return
-        repository = folder.ignores.repository
-        committed = bool(repository and repository.content_id(carer.place(path)) == version.id)
+        repository, place = folder.ignores.repository, carer.place(path)
+        committed = bool(repository and repository.content_id(place) == version.id)
         by_name = carer.is_secret(path, is_folder=False) or status.st_ino in self._secret_inodes
-        looks_secret = by_name or bool(content and PRIVATE_KEY.match(content[:200].lstrip()))
+        looks_secret = by_name or starts_as_a_key(content or b"")
+        if looks_secret and repository and not (self._by_run or carer.for_tenant):
+            committed = repository.committed_id(place) == version.id  # To stage it may be a slip.
         public = committed or stat.S_ISLNK(version.mode) or (self._by_run and known and known.kept)
         secret, holds_key = looks_secret and not public, carer.holds_key(content or b"")
         if not self._by_run:
@@ -238,6 +252,21 @@ class Scanner:
             version = msgspec.structs.replace(version, kept=False)
         elif content is not None and not borrowed:
             self._contents.put(content)
+        self._record(path, version)
+
+    def _read_stray(self, path: str) -> None:
+        parent, _, name = path.rpartition("/")
+        try:
+            with folder_at(self._root, parent) as folder:
+                version, content = versions.read(folder, name)
+        except OSError:
+            self._record(path, None)
+            return
+        if content is not None and not same_substance(self.kept[path], version):
+            if starts_as_a_key(content) or self._carer.holds_key(content):
+                version = msgspec.structs.replace(version, kept=False)
+            else:
+                self._contents.put(content)
         self._record(path, version)
 
     def _record(self, path: str, version: Version | None) -> None:
@@ -274,6 +303,8 @@ class Scanner:
         self._remove_folder(folder, prefix + name)
         if folder.care is Care.KEPT:
             self._record(prefix + name, None)
+        if made := self._environments.pop(prefix + name, None):
+            self._changes.append(Change(prefix + name, made, None))
         self.left.pop(prefix + name, None)
         del folder.stamps[name]
         folder.stamp = 0

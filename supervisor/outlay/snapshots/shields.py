@@ -15,12 +15,15 @@ class Shielding:
 
     def around(self, left: Mapping[str, Care]) -> Shields:
         """`left` is what the last snapshot left out."""
-        carer = self._carer
+        carer, repository = self._carer, self._repository
         hidden, read_only = (
             [carer.place(path) for path, its in left.items() if its is care]
             for care in (Care.HIDDEN, Care.READ_ONLY)
         )
-        read_only += self._git_folders
+        if repository and any(map(repository.is_only_staged, hidden)):  # `git diff` could print it.
+            hidden.append(str(repository.top / ".git"))
+        else:
+            read_only += self._git_folders
         if carer.by_rule("", is_folder=False):  # A rule covers all that there could be.
             read_only.append(str(carer.root))
         return Shields([*map(os.fsencode, hidden)], [*map(os.fsencode, read_only)])

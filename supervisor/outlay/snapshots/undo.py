@@ -9,10 +9,18 @@ from pathlib import Path
 
 from outlay.errors import InTheWay
 from outlay.events import Version
-from outlay.snapshots.care import is_plainly_a_cache
+from outlay.snapshots.caches import is_plainly_a_cache
 from outlay.snapshots.diffs import Reader
 from outlay.snapshots.versions import version_at
-from outlay.state.changed_files import Span, Spans, is_folder, same_substance, shown
+from outlay.state.changed_files import (
+    Span,
+    Spans,
+    is_folder,
+    is_opaque,
+    name_for,
+    same_substance,
+    shown,
+)
 from outlay_protocol.errors import OutlayError
 from outlay_workers.sandbox.scratch import remove_tree
 
@@ -23,6 +31,9 @@ def undo(root: Path, spans: Spans, read: Reader) -> list[str]:
         with contextlib.ExitStack() as at_the_end, contextlib.ExitStack() as on_failure:
             job = _Undo(root, spans, on_failure)
             if job.wanted:
+                at_the_end.enter_context(mode_kept(root))
+                if not os.access(root, os.W_OK):
+                    root.chmod(root.stat().st_mode | stat.S_IRWXU)
                 # Nothing is destroyed until all is in place: what goes is only moved here.
                 aside = Path(tempfile.mkdtemp(prefix=".outlay-undo-", dir=root))
                 at_the_end.callback(remove_tree, aside)
@@ -33,6 +44,17 @@ def undo(root: Path, spans: Spans, read: Reader) -> list[str]:
         where = f"{error.filename}: " if error.filename else ""
         raise OutlayError(f"Nothing was undone ({where}{error.strerror}).") from error
     return list(job.wanted)
+
+
+@contextlib.contextmanager
+def mode_kept(folder: Path) -> Iterator[None]:
+    mode = folder.stat().st_mode
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if folder.stat().st_mode != mode:
+                folder.chmod(mode)
 
 
 def already_undone(root: Path, spans: Spans) -> Iterator[str]:
@@ -52,10 +74,11 @@ class _Undo:
         folders_first = sorted(spans, key=lambda path: path.split("/"))
         for path in folders_first:
             if why := self._plan(path, spans[path]):
-                obstacles[shown(path)] = why
+                obstacles[name_for(path)] = why
         for path in reversed(list(self.wanted)):
-            if why := self._check_folder(path) or self._check_parents(path):
-                obstacles[shown(path)] = why
+            whole = is_opaque(spans[path][0].after)
+            if why := (not whole and self._check_folder(path)) or self._check_parents(path):
+                obstacles[name_for(path)] = why
         if obstacles:
             raise InTheWay(obstacles)
 
@@ -76,7 +99,7 @@ class _Undo:
                 self._move(drafts[path], place)
 
     def set_folder_modes(self) -> None:
-        for path, mode in reversed(self._folder_modes.items()):
+        for path, mode in sorted(self._folder_modes.items(), reverse=True):
             if is_folder(version_at(self._root, path)):
                 (self._root / path).chmod(stat.S_IMODE(mode))
 
@@ -110,6 +133,8 @@ class _Undo:
             return None
         if self.wanted[path]:
             return "it is now a folder, with files that aren't the run's"
+        if ".git" in path.split("/"):  # To take away a part would break it.
+            return "the repository has been used since"
         del self.wanted[path]
         return None
 
@@ -118,13 +143,17 @@ class _Undo:
             there = self.wanted[parent] if parent in self.wanted else version_at(self._root, parent)
             if there and not is_folder(there):
                 return f"{shown(parent)} is no longer a folder"
+        parent = path.rpartition("/")[0]
+        if parent and (folder := version_at(self._root, parent)) and is_folder(folder):
+            with contextlib.suppress(PermissionError):  # Its group may be allowed to write.
+                self._open_up(parent, folder.mode)
         return None
 
     def _open_up(self, path: str, mode: int) -> None:
         if mode & stat.S_IRWXU != stat.S_IRWXU:
             (self._root / path).chmod(stat.S_IMODE(mode) | stat.S_IRWXU)
             self._on_failure.callback((self._root / path).chmod, stat.S_IMODE(mode))
-            self._folder_modes[path] = mode
+            self._folder_modes.setdefault(path, mode)
 
     def _draft(self, draft: Path, path: str, version: Version, read: Reader) -> None:
         if stat.S_ISLNK(version.mode):

@@ -120,7 +120,11 @@ def changed(changes: Iterable[Change], workers: list[str]) -> events.Changed:
 def names_in(spans: Spans) -> list[str]:
     """For people: the files and links, with a new repository's as one."""
     files = (path for path, each in spans.items() if _has_a_file(each))
-    return sorted({shown(re.sub(r"(?s)(^|/)(\.git)/.*", r"\1\2", path)) for path in files})
+    return sorted(set(map(name_for, files)))
+
+
+def name_for(path: str) -> str:
+    return shown(re.sub(r"(?s)(^|/)(\.git)/.*", r"\1\2", path))
 
 
 def version_of(content: bytes | None, mode: int = PLAIN_FILE) -> Version | None:
@@ -133,6 +137,11 @@ def same_substance(one: Version | None, other: Version | None) -> bool:
 
 def is_folder(version: Version | None) -> bool:
     return bool(version and stat.S_ISDIR(version.mode))
+
+
+def is_opaque(version: Version | None) -> bool:
+    """A virtual environment or the like, which is on record as a whole."""
+    return bool(version and is_folder(version) and not version.kept)
 
 
 def storable(path: str) -> str:
@@ -158,4 +167,5 @@ def _extend(spans: list[Span], change: Change, sure: bool) -> None:
 
 
 def _has_a_file(spans: Iterable[Span]) -> bool:
-    return any(side and not is_folder(side) for s in spans for side in (s.before, s.after))
+    sides = (side for span in spans for side in (span.before, span.after) if side)
+    return any(is_opaque(side) or not is_folder(side) for side in sides)

@@ -63,6 +63,8 @@ def test_an_allowed_command_cannot_bring_another(command):
         "A=1 rm x",
         "'rm' x",
         "sudo rm x",
+        "ls | xargs -r rm",
+        "timeout 5 rm x",
     ],
 )
 def test_deny_wins_wherever_the_command_stands(command):

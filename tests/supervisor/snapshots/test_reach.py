@@ -6,10 +6,11 @@ import sys
 import pytest
 
 from outlay import BUILTIN_TOOLS, Decision, UsageError
+from outlay.guards.test_files import tests_among as among
 from outlay.snapshots import care
 from outlay.testing import Reply, ScriptedModel, call
 from outlay_workers.sandbox import bubblewrap
-from support.project import Project, sh
+from support.project import Project, sh, stored
 from support.rig import ended, supervising
 
 
@@ -22,7 +23,8 @@ def approving(asked, decision=True):
 
 
 async def test_what_cannot_be_put_back_cannot_be_changed(project):
-    project.write({".gitignore": "data/\n*.db\nbuild/\n", "src/a.py": "a"}, commit=True)
+    ignored = "data/\n*.db\nbuild/\n"
+    project.write({".gitignore": ignored, "src/a.py": "a", "setup.py": ""}, commit=True)
     project.write(
         dict.fromkeys(["src/data/x", "app.db", ".env", ".venv/pyvenv.cfg", "node_modules/m"], "1")
     )
@@ -33,6 +35,64 @@ async def test_what_cannot_be_put_back_cannot_be_changed(project):
     await project.undo()
     assert (project.root / "node_modules/.cache/x").exists()
     assert {n: v for n, v in project.tree().items() if "node_modules/." not in n} == before
+
+
+async def test_a_name_alone_does_not_make_a_cache(project):
+    project.write({".gitignore": "build\nobj\n", "setup.py": ""}, commit=True)
+    project.write({"src/build/new.py": "1", "models/obj/pot.obj": "1", "build/site/page": "1"})
+    Project(project.root / "build/site").write({}, commit=True)
+    before = project.tree()
+    project.write({"build/output": "1"})
+    result = await project.run(sh("rm -rf build/* src models"))
+    assert result.changed_files == ["models/obj/pot.obj", "src/build/new.py"]
+    await project.undo()
+    assert project.tree() == before
+
+
+async def test_a_folder_that_cannot_be_entered_stops_no_command(project):
+    project.write({".gitignore": "volume/", "volume/x": "1"})
+    (project.root / "volume").chmod(0)
+    await project.run(sh("echo hi"))
+    (project.root / "volume").chmod(0o700)
+    assert project.outputs == ["hi\n"]
+
+
+async def test_copies_of_secrets_and_ignored_keys_are_hidden_too(project):
+    key = "-----BEGIN OPENSSH PRIVATE KEY-----\nhunter2"
+    project.write({".gitignore": "config/\ndeploy.txt\n", "config/g.h": key, "deploy.txt": key})
+    names = [".env~", "id_rsa.bak", "secrets.yaml", "a.tfstate.backup", ".dev.vars"]
+    project.write(dict.fromkeys(names, "hunter2"))
+    await project.run(sh("grep -r hunter ."), call("search_files", pattern="hunter"))
+    assert "hunter2" not in project.sent
+    assert not any(b"hunter2" in content for content in stored())
+
+
+async def test_a_secret_that_is_staged_but_not_committed_stays_one(project):
+    project.write({"a": "1"}, commit=True)
+    project.write({".env": "hunter2"})
+    project.git("add", "-A")
+    await project.run(sh("git diff --cached; cat .env; rm .env"), call("read_file", path=".env"))
+    assert "hunter2" not in project.sent
+    assert project.text(".env") == "hunter2"
+
+
+async def test_a_rule_binds_links_too(project):
+    project.write({"one": "1", "two": "2", "held": "3"})
+    (project.root / "current").symlink_to("one")
+    (project.root / "alias").hardlink_to(project.root / "held")
+    before = project.tree()
+    result = await project.run(
+        sh("ln -sf two current; echo 4 > alias; echo 5 > new.key"),
+        deny=["write_file:curr*", "edit_file:held", "write_file:*.key", "read_file:*.key"],
+    )
+    assert (result.changed_files, project.tree()) == ([], before)
+
+
+async def test_to_expose_a_link_is_refused_with_its_target(project, tmp_path):
+    (tmp_path / "outside").mkdir()
+    (project.root / "link").symlink_to(tmp_path / "outside")
+    with pytest.raises(UsageError, match=f"give path:{tmp_path}/outside"):
+        await project.run(expose=["path:link"])
 
 
 async def test_ignored_files_that_the_run_made_stay_its_own(project):
@@ -281,3 +341,18 @@ async def test_a_check_cannot_vouch_for_a_change_to_itself(project, name, verifi
         verified,
         not verified,
     )
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "CI=1 ci/go.sh",
+        "timeout 60 ci/go.sh",
+        "cd ci && sh go.sh",
+        'bash -e "./ci/go.sh" src.py',
+        "uv run ci/go.sh",
+        "true; . ci/go.sh",
+    ],
+)
+def test_a_checks_script_is_known_however_it_is_run(check):
+    assert among(["ci/go.sh", "src.py"], [check]) == ["ci/go.sh"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from outlay import BUILTIN_TOOLS, Budget, Journal, OutlayError, ToolContext, tool
+from outlay import BUILTIN_TOOLS, Budget, Journal, OutlayError, ToolContext, UsageError, tool
 from outlay.errors import InTheWay
 from outlay.snapshots import care, scanner, undo
 from outlay.testing import Reply, ScriptedModel, call
@@ -83,6 +83,59 @@ async def test_undo_needs_nothing_of_git_and_takes_a_new_repository_away(project
     shutil.rmtree(project.root / ".git")
     assert await project.undo() == ["a", "inner/.git", "inner/f"]
     assert ([*project.tree()], project.text("a")) == (["a"], "1")
+
+
+async def test_a_new_repository_that_a_person_has_used_is_in_the_way(project):
+    await project.run(sh("git init -q; echo 1 > a"))
+    project.write({}, commit=True)
+    with pytest.raises(InTheWay) as refusal:
+        await project.undo()
+    assert [*refusal.value.obstacles] == [".git"]
+    assert await project.undo(keep=[".git"]) == ["a"]
+    assert b"start" in project.git("log")
+
+
+async def test_a_mistyped_path_to_keep_undoes_nothing(project):
+    await project.run(sh("echo 1 > notes"))
+    with pytest.raises(UsageError, match="changed no note to keep"):
+        await project.undo(keep=["note"])
+    assert project.text("notes") == "1\n"
+
+
+async def test_permissions_on_folders_do_not_defeat_undo(project):
+    project.write({"a": "1", "locked/b": "1"})
+    (project.root / "locked").chmod(0o555)
+    before, mode = project.tree(), project.root.stat().st_mode
+    await project.run(sh("echo 2 > a; echo 2 > locked/b; chmod a-w a ."), sh("chmod 600 ."))
+    assert await project.undo() == ["a", "locked/b"]
+    assert (project.tree(), project.root.stat().st_mode) == (before, mode)
+
+
+async def test_a_file_that_a_tool_put_in_a_cache_is_followed(project):
+    project.write({".gitignore": "dist", "package.json": "{}", "dist/old": "1"})
+    before = project.tree()
+    await project.run(call("write_file", path="dist/x", content="1"), sh("echo 2 > dist/x"))
+    assert b"+2" in await project.diff()
+    await project.undo()
+    assert project.tree() == before
+
+
+async def test_an_environment_that_the_run_made_is_named_and_undone_whole(project):
+    make = "mkdir -p env/lib old node_modules/m; touch {env,old}/pyvenv.cfg env/lib/x"
+    result = await project.run(sh(make), sh("touch env/lib/y; rm -r old"))
+    assert (result.changed_files, await project.diff()) == (["env", "node_modules"], b"")
+    await project.undo()
+    assert project.tree() == {}
+
+
+async def test_a_patch_applies_in_one_part_of_a_repository(project):
+    project.write({"part/a": "1\n", "part/b": "2\n"}, commit=True)
+    part = Project(project.root / "part")
+    await part.run(sh("echo 3 > a; mv b .env"))
+    after = part.tree()
+    await part.undo()
+    part.git("apply", input=await part.diff())
+    assert part.tree() == after
 
 
 async def test_no_secret_is_stored_whoever_made_it(project, monkeypatch):

@@ -62,7 +62,7 @@ async def test_on_a_full_disk_runs_can_be_listed_diffed_undone_and_pruned(tmp_pa
     execute("UPDATE runs SET status = 'running', owner = 'gone'")
     commands = ["runs"], ["show", run_id], ["diff", run_id], ["undo", run_id]
     ran = on_a_full_disk(*commands, ["prune", "--older-than", "0s"], ["runs"])
-    expected = ["interrupted", "Done.", "+hello", "Restored new.txt", "Forgot 1 run", "No runs"]
+    expected = ["interrupted", "Done.", "+hello", "Undid new.txt", "Forgot 1 run", "No runs"]
     for (code, output), words in zip(ran, expected, strict=True):
         assert (code, words in output) == (0, True), output
     assert not (tmp_path / "new.txt").exists()

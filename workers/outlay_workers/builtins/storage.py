@@ -12,7 +12,7 @@ from outlay_protocol.messages import FileChange
 from outlay_workers.builtins.workspace import Workspace, explained
 from outlay_workers.contract import Forbidden, Stale, ToolError
 from outlay_workers.files.beneath import FILE, folder_at
-from outlay_workers.files.credentials import PRIVATE_KEY
+from outlay_workers.files.credentials import starts_as_a_key
 
 LARGEST_FILE = 4 * 2**20
 """The most bytes in a file that is changed. Both of its versions go to the supervisor."""
@@ -37,7 +37,7 @@ def open_file(workspace: Workspace, place: Path) -> BufferedReader:
         if not stat.S_ISREG(mode):
             raise Unsupported(f"{name} is not a regular file.")
         file = os.fdopen(os.open(place.name, FILE, dir_fd=folder), "rb")
-    if PRIVATE_KEY.match(file.peek().lstrip()) and not workspace.is_committed(place):
+    if starts_as_a_key(file.peek()) and not workspace.is_committed(place):
         file.close()
         raise Forbidden(f"{name} is a private key, so tools don't read or change it.")
     return file

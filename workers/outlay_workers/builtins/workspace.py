@@ -75,7 +75,7 @@ class Workspace:
         with contextlib.suppress(OSError):
             if place.is_file() and place.stat().st_size < _LARGEST_SECRET:
                 content, repository = place.read_bytes(), Repository.around(place.parent)
-                committed = repository and repository.content_id(str(place))
+                committed = repository and repository.committed_id(str(place))
                 own = self._seen.get(self.name(place)) == version(content)
                 return bool(committed) and (own or committed == blob_id(content))
         return False

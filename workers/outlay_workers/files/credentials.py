@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from pathlib import Path
 
 SECRET_FOLDERS = frozenset({".ssh", ".aws", ".gnupg"})
@@ -9,17 +10,19 @@ TENANTS_MARK = ".outlay-tenants"
 """Marks a folder of tenants' workspaces. Each of its lines is one more place to hide from them."""
 PRIVATE_FILES = "OUTLAY_PRIVATE_FILES"
 """The variable in which a host lists its own keys for its workers."""
-PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY")
 
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY")
+_KEYS_START, _LARGEST_KEY = 200, 32_000
 _SECRET_FILE = re.compile(
     r"""(?!.*\.(example|sample|template|dist|pub)$)
-    ( \.env([._-].*)? | .*\.(env|key|creds|nk|p12|pfx|ppk|jks|keystore)
-    | id_(rsa|dsa|ecdsa|ed25519)[^.]*
-    | \.(envrc|netrc|pypirc|pgpass|git-credentials) | \.?credentials\.json | \.mcp\.json )""",
+    ( \.env([._-].*)? | .*\.(env|key|creds|nk|p8|p12|pfx|ppk|jks|keystore|tfstate|tfvars)
+    | id_(rsa|dsa|ecdsa|ed25519)[^.]* | \.?secrets\.(ya?ml|json|toml) | \.dev\.vars
+    | \.(envrc|netrc|pypirc|pgpass|git-credentials) | \.?credentials\.json | \.mcp\.json )
+    ( ~ | \.(bak|backup|old|orig|save) )?""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 # Most of these are public certificates and plain settings, which programs need.
-_SECRET_IF_IT_HOLDS = {"pem": PRIVATE_KEY, "npmrc": re.compile(rb"_auth|_password")}
+_SECRET_IF_IT_HOLDS = {"pem": _PRIVATE_KEY, "npmrc": re.compile(rb"_auth|_password")}
 _IN_HOME = (
     *SECRET_FOLDERS,
     *(".azure", ".docker", ".kube", ".password-store", ".local/share/keyrings"),
@@ -35,13 +38,31 @@ _IN_HOME = (
 
 def is_secret_file(path: str) -> bool:
     name = path.rpartition("/")[2]
-    if not (sign := _SECRET_IF_IT_HOLDS.get(name.lower().rpartition(".")[2])):
-        return bool(_SECRET_FILE.fullmatch(name))
+    if sign := _SECRET_IF_IT_HOLDS.get(name.lower().rpartition(".")[2]):
+        return bool(sign.search(_start_of(path, 2**20)))
+    return bool(_SECRET_FILE.fullmatch(name))
+
+
+def is_private_key(path: str) -> bool:
+    """Only a small file is opened, since a folder of data may hold millions."""
     try:
-        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            return bool(sign.search(file.read(2**20) or b""))
+        status = os.lstat(path)
     except OSError:
         return False
+    may_be = stat.S_ISREG(status.st_mode) and status.st_size < _LARGEST_KEY
+    return may_be and starts_as_a_key(_start_of(path, _KEYS_START))
+
+
+def starts_as_a_key(content: bytes) -> bool:
+    return bool(_PRIVATE_KEY.match(content[:_KEYS_START].lstrip()))
+
+
+def _start_of(path: str, size: int) -> bytes:
+    try:
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return file.read(size) or b""
+    except OSError:
+        return b""
 
 
 def outlay_home() -> Path:

@@ -48,12 +48,22 @@ class Repository:
             return own.parents[1] == self.common_folder
         return own == self.common_folder and (is_submodule or own == mark) and not own.is_symlink()
 
+    def committed_id(self, path: str) -> str | None:
+        flags = libgit().enums.RepositoryOpenFlag
+        with contextlib.suppress(KeyError, OSError, ValueError, libgit().GitError):
+            opened = libgit().Repository(str(self.own_folder), flags.NO_SEARCH | flags.BARE)
+            return str(opened.head.peel().tree[path.removeprefix(self._prefix)].id)
+        return None
+
     def content_id(self, path: str) -> str | None:
         """That of the file as it was last staged or committed. None if it isn't tracked."""
         try:
             return str(self._index[path.removeprefix(self._prefix)].id) if self._index else None
         except KeyError:
             return None
+
+    def is_only_staged(self, path: str) -> bool:
+        return bool(staged := self.content_id(path)) and staged != self.committed_id(path)
 
     def tracks(self, path: str) -> bool:
         """The file, or anything in the folder."""

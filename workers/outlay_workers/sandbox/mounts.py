@@ -87,7 +87,7 @@ class Mounts:
                     if _is_itself(cache):
                         self._add_writable(cache)
             for settings in (place / "config", *place.glob("modules/*/config")):
-                if (place / "HEAD").exists() and _is_itself(settings) and settings.is_file():
+                if _exists(place / "HEAD") and _is_itself(settings) and settings.is_file():
                     self._mask_credentials(settings)
 
     def _mask_credentials(self, settings: Path) -> None:

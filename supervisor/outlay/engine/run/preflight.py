@@ -59,6 +59,11 @@ def check_sandbox(settings: Settings, tools: list[ToolSpec]) -> None:
             raise UsageError(f"Can't expose {entry}: that variable is not set.")
         if not all(map(os.path.exists, exposed_paths([entry], workspace))):
             raise UsageError(f"Can't expose {entry}: there is nothing there.")
+        for place in (
+            each for each in exposed_paths([entry], workspace) if workspace in each.parents
+        ):
+            if not (target := place.resolve()).is_relative_to(workspace):
+                raise UsageError(f"Can't expose {entry}, which is a link: give path:{target}.")
     try:
         if bwrap := bubblewrap.find_bubblewrap(workspace):
             bubblewrap.try_out(bwrap)

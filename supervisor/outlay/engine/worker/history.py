@@ -21,12 +21,13 @@ from outlay.events import Change
 from outlay.snapshots import crashes, edits, turns
 from outlay.snapshots.archive import Archive, Snapshots
 from outlay.snapshots.diffs import patch_text
-from outlay.snapshots.reach import scanner_for
+from outlay.snapshots.reach import permissions_of, scanner_for
 from outlay.snapshots.scanner import Scanner, TooLarge
-from outlay.snapshots.undo import undo
+from outlay.snapshots.undo import mode_kept, undo
 from outlay.state.changed_files import Span, Spans, changed, shown
 from outlay_protocol.errors import OutlayError
 from outlay_protocol.messages import FileChange, Intent, Shields
+from outlay_protocol.paths import Paths
 
 T = TypeVar("T")
 
@@ -98,7 +99,8 @@ class History(anyio.AsyncContextManagerMixin):
             try:
                 beating.start_soon(crashes.keep_beating, archive)
                 await self._off_loop(archive.busy.touch)
-                yield Cover(shields=shields)
+                with mode_kept(self._root):  # It is in no snapshot.
+                    yield Cover(shields=shields)
             finally:
                 beating.cancel_scope.cancel()
                 with anyio.CancelScope(shield=True):
@@ -113,9 +115,9 @@ class History(anyio.AsyncContextManagerMixin):
     async def _after_call(self, worker: str | None, *, enforce: bool) -> None:
         async with self._looking:
             seq = self._state.seq
-            scanner = await self._scan()
+            await self._scan()
             if enforce:
-                await self._remove_denied(worker, scanner, seq)
+                await self._take_back_denied(worker, seq)
             self._callers.remove(worker)
             if self._state.seq > seq:
                 await self._recorder.commit()
@@ -153,17 +155,23 @@ class History(anyio.AsyncContextManagerMixin):
                 archive.keep(changes)
             self._recorder.emit(changed(changes, workers))
 
-    async def _remove_denied(self, worker: str | None, scanner: Scanner, seq: int) -> None:
-        made = {c.path: c.after for c in self._state.files.made_since(seq) if scanner.is_denied(c)}
-        spans = {path: [Span(None, version)] for path, version in made.items()}
+    async def _take_back_denied(self, worker: str | None, seq: int) -> None:
+        """No mount can keep a command from making a file, or from replacing a link."""
+        denied = Paths(permissions_of(self._state.settings).paths_denied_to_commands)
+        spans: Spans = {}
+        for change in self._state.files.made_since(seq):
+            if denied.covers(change.path):
+                spans.setdefault(change.path, [Span(change.before, None)])[0].after = change.after
+        # In a workspace that is read-only throughout, it was someone else's doing.
+        if not spans or denied.covers("", is_folder=True):
+            return
+        read = (await self._archive()).reader(self._state)
         with contextlib.suppress(OutlayError):
-            if spans:
-                await self._off_loop(lambda: undo(self._root, spans, lambda _: b""))
-                await self._scan()
-                if worker:
-                    self._recorder.emit(
-                        events.Noted(worker, prompts.removed(map(shown, made)), "nudge")
-                    )
+            await self._off_loop(lambda: undo(self._root, spans, read))
+            await self._scan()
+            if worker:
+                news = prompts.taken_back(map(shown, spans))
+                self._recorder.emit(events.Noted(worker, news, "nudge"))
 
     async def _recover(self) -> None:
         """Catch up with what a crash kept from the events."""

@@ -46,15 +46,15 @@ def sandbox(state: RunState) -> str | None:
     return (
         "Commands and checks run in a sandbox. It has the workspace, the system's programs and a"
         " /tmp that lasts. It withholds the network (localhost too), all other folders, most"
-        " environment variables, secret files and denied paths. .git, installed packages and"
-        " other ignored files are read-only."
+        " environment variables, secret files and denied paths, and .git if one of those is in it."
+        " .git, installed packages and other ignored files, caches aside, are read-only."
         + f" These are let in after all: {exposed}." * bool(exposed)
         + f" If that makes the goal or a check impossible, call {REPORT_BLOCKED}: don't fake it."
     )
 
 
-def removed(paths: Iterable[str]) -> str:
-    return f"A rule forbids writing these, so they have been removed: {_listed([*paths])}"
+def taken_back(paths: Iterable[str]) -> str:
+    return f"A rule forbids writing these, so that has been undone: {_listed([*paths])}"
 
 
 def undone(paths: Iterable[str]) -> str:
