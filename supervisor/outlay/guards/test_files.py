@@ -18,8 +18,8 @@ _SETTINGS = re.compile(
     re.VERBOSE,
 )
 _PROGRAM = re.compile(
-    r"(?:^|(?<![\w.])(?:python[\d.]*|(?:ba|z)?sh|node|ruby|perl|source|run)(?: -\S+)* |^\. )"
-    r"(?=([\w./+-]+))"
+    r"(?:^(?=\S*/)|^\. |(?<![\w.])(?:python[\d.]*|(?:ba|z)?sh|node|ruby|perl|source|run)"
+    r"(?: -\S+)* )(?=([\w./+-]+))"
 )
 
 

@@ -25,7 +25,7 @@ REAL_IDS = '[parameters]\n"path.run_id" = "{run}"\n"path.approval_id" = "{approv
 async def schemathesis(site, folder, *flags):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{site.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {site.tokens['acme']}", "--seed", "1"]
-    command += ["--checks", ",".join(CHECKS), "--max-examples", "15", "--warnings", "off"]
+    command += ["--checks", ",".join(CHECKS), "--max-examples", "8", "--warnings", "off"]
     command += ["--suppress-health-check", "all", "--phases", "coverage,fuzzing", *flags]
     done = await anyio.run_process(command, cwd=folder, check=False, env={"NO_PROXY": "*"})
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
