@@ -19,6 +19,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from outlay_protocol.attachments import Attachment
+
 VERSION = 2
 
 Effect = Literal["read", "write", "irreversible"]
@@ -46,6 +48,8 @@ class ToolSpec(msgspec.Struct, frozen=True, kw_only=True):
     """How often the same call may be repeated to wait for something."""
     host: bool = False
     source: ToolSource | None = None
+    max_usd: float = 0.0
+    """The most that one call may cost."""
 
 
 class FileChange(msgspec.Struct, frozen=True):
@@ -60,10 +64,18 @@ class FileChange(msgspec.Struct, frozen=True):
 class Access(msgspec.Struct, frozen=True, kw_only=True):
     """What a run's settings let the built-in tools reach."""
 
-    run: str = ""
     expose: list[str] = []
     unseen: dict[str, list[str]] = {}
     """By tool, the patterns of the paths that it must leave out."""
+
+
+class Caller(msgspec.Struct, frozen=True):
+    """Whose run it is."""
+
+    run_id: str = ""
+    tenant: str = ""
+    data: str = "null"
+    """The run's `context`, as JSON."""
 
 
 class Shields(msgspec.Struct, frozen=True):
@@ -81,6 +93,8 @@ class Call(msgspec.Struct, frozen=True):
     """It may run alongside its neighbours that say the same."""
     host: bool = False
     """The supervisor validates it and runs it."""
+    key: str = ""
+    """Unlike `id`, no other call of any run has it."""
 
 
 class Intent(msgspec.Struct, frozen=True):
@@ -98,6 +112,9 @@ class Intent(msgspec.Struct, frozen=True):
     """The result, if the call must not run."""
     confinement: Confinement | None = None
     """For a command."""
+    ask: bool | None = None
+    """Whether a person must approve, if the tool decides that."""
+    traceback: str | None = None
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
@@ -121,6 +138,10 @@ class Finished(Message, frozen=True):
     result: str
     seen: dict[str, str] = {}
     """The versions of the files that the call read or wrote."""
+    attachments: list[Attachment] = []
+    charged: int | None = None
+    """In nano-dollars, if the tool said."""
+    traceback: str | None = None
 
 
 class Assign(Message, frozen=True):
@@ -129,6 +150,7 @@ class Assign(Message, frozen=True):
     """Unix time."""
     seen: dict[str, str] = {}
     access: Access = Access()
+    caller: Caller = Caller()
 
 
 class Act(Message, frozen=True):

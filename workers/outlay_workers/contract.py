@@ -1,18 +1,29 @@
 """What a tool's author may take, return and raise."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
+from typing_extensions import TypeVar
+
+from outlay_protocol.attachments import Attachment
+from outlay_protocol.budget import LARGEST_USD, nano_dollars
 from outlay_protocol.envelope import STALE, CallStatus
-from outlay_protocol.messages import Access, Confinement, FileChange, Shields
+from outlay_protocol.errors import UsageError
+from outlay_protocol.messages import Access, Caller, Confinement, FileChange, Shields
+
+Data = TypeVar("Data", default=Any)
+Attachable = str | os.PathLike[str] | bytes | tuple[str, bytes] | Attachment
+"""A file's path, its content, or its name and content."""
 
 
 @dataclass
-class ToolContext:
+class ToolContext(Generic[Data]):
     """Given to a tool whose first parameter has this type. The model doesn't see it."""
 
-    workspace: Path
+    workspace: Path = field(default_factory=Path)
     deadline: float = float("inf")
     """The Unix time at which the worker must stop."""
     seen: dict[str, str] = field(default_factory=dict)
@@ -21,6 +32,29 @@ class ToolContext:
     """What this call was announced to do, and perhaps approved for."""
     access: Access = field(default_factory=Access)
     shields: Shields | None = None
+    caller: Caller = field(default_factory=Caller)
+    data: Data = field(default=None)  # type: ignore[assignment]
+    """The run's `context`, as the type in the brackets of `ToolContext[...]`."""
+    call_id: str = ""
+    """The same if this call runs again, and no other call's: it serves as an idempotency key."""
+    charges: list[int] | None = field(default_factory=list)
+    """In nano-dollars. None if the tool has no `max_usd`."""
+
+    @property
+    def run_id(self) -> str:
+        return self.caller.run_id
+
+    @property
+    def tenant(self) -> str:
+        return self.caller.tenant
+
+    def charge(self, usd: float) -> None:
+        """Add to what this call costs. If that is never said, it costs its `max_usd`."""
+        if self.charges is None:
+            raise UsageError("Only a tool with max_usd= can charge, since that is what is held.")
+        if isinstance(usd, bool) or not 0 <= usd <= LARGEST_USD:
+            raise UsageError(f"A charge is zero or more dollars, not {usd!r}.")
+        self.charges.append(nano_dollars(usd))
 
 
 @dataclass(frozen=True)
@@ -43,6 +77,8 @@ class ToolResult:
     total_matches: int | None = None
     is_complete: bool = True
     next_action_hint: str | None = None
+    attachments: Sequence[Attachable] = ()
+    """Pictures and PDFs for the model to see."""
 
 
 class ToolError(Exception):

@@ -40,7 +40,7 @@ async def take_assignments(line: Line, tools: Mapping[str, AnyTool]) -> None:
     order = await line.ask(Ready())
     while isinstance(order, Assign):
         terms = Path(order.workspace), order.deadline, dict(order.seen)
-        context = ToolContext(*terms, access=order.access)
+        context = ToolContext(*terms, access=order.access, caller=order.caller)
         # In a task, so that no context variable that a tool sets reaches the next run.
         async with anyio.create_task_group() as apart:
             working = apart.start_soon(work, line, Toolbox(tools, context))

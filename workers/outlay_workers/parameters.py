@@ -19,7 +19,8 @@ class Parameters(Protocol):
     def schema(self) -> dict[str, Any]: ...
 
     @property
-    def takes_context(self) -> bool: ...
+    def context_type(self) -> Any:
+        """That of its context's data, or None if it takes no context."""
 
     def parse(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The keyword arguments of the call. Raises `InvalidArguments`."""
@@ -29,8 +30,10 @@ class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         hints = typing.get_type_hints(function, include_extras=True)
         parameters = list(inspect.signature(function).parameters.values())
-        self.takes_context = bool(parameters) and hints.get(parameters[0].name) is ToolContext
-        self._parameters = {p.name: p for p in parameters[self.takes_context :]}
+        first = hints.get(parameters[0].name) if parameters else None
+        takes_context = ToolContext in (first, typing.get_origin(first))
+        self.context_type = (*typing.get_args(first), Any)[0] if takes_context else None
+        self._parameters = {p.name: p for p in parameters[takes_context:]}
         for name, parameter in self._parameters.items():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise UsageError(f"its parameter `{parameter}` can't be passed by name")

@@ -50,8 +50,12 @@ def _plain(value: Any) -> Any:
     return list(value)
 
 
+def as_result(value: Any) -> ToolResult:
+    return value if isinstance(value, ToolResult) else ToolResult(value)
+
+
 def returned(summary: str, value: Any) -> Envelope:
-    result = value if isinstance(value, ToolResult) else ToolResult(value)
+    result = as_result(value)
     data = list(result.data) if isinstance(result.data, Iterator) else result.data
     total = result.total_matches
     if total is None and isinstance(data, list | tuple | set | frozenset):

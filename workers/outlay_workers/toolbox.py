@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import traceback
 from collections import ChainMap
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from types import SimpleNamespace
@@ -13,14 +14,24 @@ import anyio
 import anyio.to_thread
 import msgspec
 
+from outlay_protocol.attachments import Attachment
 from outlay_protocol.envelope import Envelope
 from outlay_protocol.messages import Call, Finished, Intent, Shields
 from outlay_protocol.text import well_formed
-from outlay_workers import replies
-from outlay_workers.contract import InvalidArguments, NotFound, Preview, ToolContext
+from outlay_workers import replies, typed
+from outlay_workers.contract import (
+    InvalidArguments,
+    NotFound,
+    Preview,
+    ToolContext,
+    ToolError,
+    ToolResult,
+)
+from outlay_workers.media.reading import read_all
 from outlay_workers.tools import AnyTool
 
 _CUT_RESULTS_KEPT = 4
+_LONGEST_TRACEBACK = 20_000
 
 
 class _Prepared(NamedTuple):
@@ -32,6 +43,7 @@ class _Prepared(NamedTuple):
     preview: Preview
     kept: Envelope | None
     """The earlier result that this call reads on in."""
+    key: str
 
 
 class Toolbox:
@@ -48,17 +60,23 @@ class Toolbox:
             summary = replies.summarise(call.tool, given)
             return self._prepare(call, given)
         except Exception as error:
-            return Intent(call.id, refusal=replies.raised(summary, error).encode())
+            refusal = replies.raised(summary, error).encode()
+            return Intent(call.id, refusal=refusal, traceback=_traceback_of(error))
 
     async def run(self, call_id: str, shields: Shields | None = None) -> Finished:
         """Run a prepared call. Its result comes whole or not at all."""
         call = self._prepared.pop(call_id)
         seen: dict[str, str] = {}
+        charges = [0] if call.kept else []
+        attachments: list[Attachment] = []
+        trace = None
         if (whole := call.kept) is None:
             try:
-                whole = replies.returned(call.summary, await self._invoke(call, seen, shields))
+                result = replies.as_result(await self._invoke(call, seen, shields, charges))
+                whole = replies.returned(call.summary, result)
+                attachments = await self._read_attachments(result)
             except (Exception, SystemExit) as error:
-                whole = replies.raised(call.summary, error)
+                whole, trace = replies.raised(call.summary, error), _traceback_of(error)
         self._context.seen.update(seen)
         self._cut.pop(call.fingerprint, None)
         if call.start or len(whole.data) > replies.LARGEST_DATA:
@@ -66,7 +84,16 @@ class Toolbox:
             if len(self._cut) > _CUT_RESULTS_KEPT:
                 del self._cut[next(iter(self._cut))]
             whole = replies.page(whole, call.start)
-        return Finished(call_id, whole.encode(), seen)
+        charged = sum(charges) if charges else None
+        return Finished(call_id, whole.encode(), seen, attachments, charged, trace)
+
+    async def _read_attachments(self, result: ToolResult) -> list[Attachment]:
+        if not result.attachments:
+            return []
+        attachments: list[Attachment] = await call_without_blocking(
+            lambda: read_all(result.attachments)
+        )
+        return attachments
 
     def _prepare(self, call: Call, given: dict[str, Any]) -> Intent:
         if (tool := self._tools.get(call.tool)) is None:
@@ -91,22 +118,31 @@ class Toolbox:
             preview = Preview(_first_argument(tool, arguments))
         summary = replies.summarise(tool.name, arguments)
         self._prepared[call.id] = _Prepared(
-            tool, arguments, summary, fingerprint, start, preview, kept
+            tool, arguments, summary, fingerprint, start, preview, kept, call.key
         )
         subject = well_formed(preview.subject)
+        ask = None if kept else bool(tool.ask(named)) if callable(tool.ask) else tool.ask
         if start:
-            return Intent(call.id, f"{fingerprint}+{start}", subject, reads_on=True)
+            return Intent(call.id, f"{fingerprint}+{start}", subject, reads_on=True, ask=ask)
         return Intent(
-            call.id, fingerprint, subject, preview.change, confinement=preview.confinement
+            call.id, fingerprint, subject, preview.change, confinement=preview.confinement, ask=ask
         )
 
-    async def _invoke(self, call: _Prepared, seen: dict[str, str], shields: Shields | None) -> Any:
+    async def _invoke(
+        self, call: _Prepared, seen: dict[str, str], shields: Shields | None, charges: list[int]
+    ) -> Any:
         function = functools.partial(call.tool.function, **call.arguments)
-        if call.tool.parameters.takes_context:
+        if (kind := call.tool.parameters.context_type) is not None:
             # Writes land in `seen`, so that only what this call saw is reported.
             layered = cast(dict[str, str], ChainMap(seen, self._context.seen))
             context = dataclasses.replace(
-                self._context, seen=layered, preview=call.preview, shields=shields
+                self._context,
+                seen=layered,
+                preview=call.preview,
+                shields=shields,
+                data=typed.from_json(self._context.caller.data, kind),
+                call_id=call.key,
+                charges=charges if call.tool.spec.max_usd else None,
             )
             function = functools.partial(function, context)
         value = await call_without_blocking(function)
@@ -126,6 +162,13 @@ async def call_without_blocking(function: Callable[[], Any]) -> Any:
     alone = anyio.CapacityLimiter(1)
     value = await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=alone)
     return await value if inspect.isawaitable(value) else value
+
+
+def _traceback_of(error: BaseException) -> str | None:
+    """Only for what the tool's author did not mean to raise."""
+    if isinstance(error, ToolError | InvalidArguments):
+        return None
+    return well_formed("".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:])
 
 
 def _decode(arguments: str) -> dict[str, Any]:

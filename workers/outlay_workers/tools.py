@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
+from outlay_protocol.budget import LARGEST_USD, require_positive
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import Effect, ToolSpec
 from outlay_workers.contract import Preview, ToolContext
@@ -31,6 +32,7 @@ class Tool(Generic[P, R]):
     validate: Callable[[Any], object] | None = None
     normalise: Callable[[Any], object] | None = None
     preview: Callable[[ToolContext, Any], Preview] | None = None
+    ask: bool | Callable[[Any], object] | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -54,6 +56,10 @@ class ToolOptions(TypedDict, total=False):
     """The same call may be repeated, with backoff: 20 times, or as many as this says."""
     host: bool
     """Run it in the embedding application, where it can't be killed if it blocks."""
+    max_usd: float
+    """The most that a call may cost. That is held first, and `context.charge` settles it."""
+    ask: bool | Callable[[Any], object]
+    """Whether a person must approve the call."""
     validate: Callable[[Any], object]
     """Checks rules that span fields, and raises `InvalidArguments`."""
     normalise: Callable[[Any], object]
@@ -75,7 +81,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         _check(name, options)
         signature = Signature(function)
     except (UsageError, TypeError, NameError) as error:
-        raise UsageError(f"`{name}` can't be a tool: {error}.") from error
+        raise UsageError(f"`{name}` can't be a tool: {str(error).rstrip('.')}.") from error
     poll = options.get("poll", False)
     spec = ToolSpec(
         name=name,
@@ -85,9 +91,10 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         timeout=options.get("timeout", DEFAULT_TIMEOUT),
         max_polls=DEFAULT_POLLS if poll is True else int(poll),
         host=options.get("host", False),
+        max_usd=options.get("max_usd", 0.0),
     )
     hooks = options.get("validate"), options.get("normalise"), options.get("preview")
-    return Tool(function, spec, signature, *hooks)
+    return Tool(function, spec, signature, *hooks, options.get("ask"))
 
 
 def _check(name: str, options: ToolOptions) -> None:
@@ -101,3 +108,8 @@ def _check(name: str, options: ToolOptions) -> None:
         raise UsageError("timeout must be a positive number of seconds")
     if not isinstance(poll := options.get("poll", False), int) or poll < 0:
         raise UsageError("poll must be True, or how often a call may be repeated")
+    if "max_usd" in options:
+        require_positive("max_usd", options["max_usd"], (int, float), LARGEST_USD)
+    ask = options.get("ask", False)
+    if not (isinstance(ask, bool) or callable(ask)) or inspect.iscoroutinefunction(ask):
+        raise UsageError("ask must be True, False, or a plain function of the arguments")

@@ -66,7 +66,7 @@ def _effect(hints: types.ToolAnnotations | None) -> Effect:
 class JsonSchema:
     """Parameters that a schema describes. Where it is itself faulty, the server is the judge."""
 
-    takes_context = False
+    context_type = None
 
     def __init__(self, schema: dict[str, Any]) -> None:
         """What the API can't be shown is still enforced."""

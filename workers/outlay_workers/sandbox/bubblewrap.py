@@ -31,9 +31,11 @@ def find_bubblewrap(workspace: Path) -> str | None:
     return find_outside("bwrap", workspace)
 
 
-def confinement(bwrap: str, workspace: Path, access: Access, shields: Shields) -> list[str]:
+def confinement(
+    bwrap: str, workspace: Path, run: str, access: Access, shields: Shields
+) -> list[str]:
     """What to put before a command."""
-    mounts = Mounts(workspace, access, shields)
+    mounts = Mounts(workspace, run, access, shields)
     if len(mounts) > _MOST_MOUNTS:
         raise SandboxError(
             f"The workspace has over {_MOST_MOUNTS:,} separate paths to hide or protect:"

@@ -69,7 +69,7 @@ def _confinement(workspace: Path, context: ToolContext) -> list[str]:
         raise SandboxError("The sandbox is no longer installed.")
     if not context.shields:
         raise SandboxError("There is no snapshot of the workspace, so nothing could be undone.")
-    return bubblewrap.confinement(bwrap, workspace, context.access, context.shields)
+    return bubblewrap.confinement(bwrap, workspace, context.run_id, context.access, context.shields)
 
 
 async def _start(line: list[str], workspace: Path, variables: dict[str, str]) -> Process:

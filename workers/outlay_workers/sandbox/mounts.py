@@ -23,8 +23,8 @@ _GIT_CREDENTIAL = re.compile(
 
 
 class Mounts:
-    def __init__(self, workspace: Path, access: Access, shields: Shields) -> None:
-        self._workspace, self._scratch = workspace, scratch_for(access.run)
+    def __init__(self, workspace: Path, run: str, access: Access, shields: Shields) -> None:
+        self._workspace, self._scratch = workspace, scratch_for(run)
         self._options: dict[Path, tuple[str, ...]] = {
             Path("/"): _EMPTY,
             Path("/dev"): ("--dev",),

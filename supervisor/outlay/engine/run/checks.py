@@ -10,7 +10,7 @@ from outlay.engine.books.stops import Fatal, Stop
 from outlay.engine.run.typed_answer import typed_output
 from outlay.engine.worker.history import History
 from outlay.spec.settings import Check, Code, name_of
-from outlay_protocol.messages import Access
+from outlay_protocol.messages import Access, Caller
 from outlay_protocol.text import shorten, well_formed
 from outlay_workers.contract import ToolContext, ToolError
 from outlay_workers.sandbox import bubblewrap
@@ -83,7 +83,9 @@ class Checks:
         workspace, given = Path(self._state.settings.dir), self._as_given.get(command, command)
         sandboxed = bool(bubblewrap.find_bubblewrap(workspace))
         async with self._history.around_call(None, is_command=True) as cover:
-            context = ToolContext(workspace, access=self._access, shields=cover.shields)
+            context = ToolContext(
+                workspace, access=self._access, shields=cover.shields, caller=Caller(self._state.id)
+            )
             try:
                 ran = await run_command(given, context, timeout=seconds, sandboxed=sandboxed)
             except ToolError as error:

@@ -90,7 +90,7 @@ class Crew:
         tools, hosted = toolkit.given_to(worker)
         tariffs = self._gateway.tariffs(self._state.settings.price_of)
         terms = Assignment(worker, tools, self._state, clock, treasury, tariffs, self._reserve_time)
-        slot = ProcessSlot(terms, recorder, self._processes, self._slots, toolkit.access)
+        slot = ProcessSlot(terms, recorder, self._processes, self._slots, toolkit)
 
         attempts = Attempts(terms, self._gateway, meter, treasury, recorder)
         retries = Retries(terms, attempts, slot, treasury, controls, recorder)

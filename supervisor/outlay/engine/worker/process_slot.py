@@ -6,11 +6,12 @@ from outlay import events
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal
 from outlay.engine.worker.assignment import Assignment
+from outlay.engine.worker.toolkit import Toolkit
 from outlay.pool.fair_share import Holder
 from outlay.pool.link import Link, WorkerUnavailable
 from outlay.pool.pool import ProcessSource
 from outlay_protocol.errors import Disconnected, ProtocolError
-from outlay_protocol.messages import Access, Assign, Begin, Dismiss, FromWorker, Think, ToWorker
+from outlay_protocol.messages import Assign, Begin, Dismiss, FromWorker, Think, ToWorker
 
 SILENCE_SECONDS = 30.0
 """How long a process that is running no tool may take to answer."""
@@ -29,12 +30,12 @@ class ProcessSlot:
         recorder: Recorder,
         processes: ProcessSource,
         slots: anyio.Semaphore,
-        access: Access,
+        toolkit: Toolkit,
     ) -> None:
         self._assignment, self._worker = assignment, assignment.worker
         self._emit, self._pool, self._slots = recorder.emit, processes, slots
         self._holder = Holder(recorder.state.tenant, recorder.state.id)
-        self._workspace, self._access = recorder.state.settings.dir, access
+        self._workspace, self._toolkit = recorder.state.settings.dir, toolkit
         self._has_slot = False
         self._link: Link | None = None
         self._deadline_told = 0.0
@@ -135,5 +136,5 @@ class ProcessSlot:
         except WorkerUnavailable as error:
             raise Fatal(str(error)) from error
         self._deadline_told = self._assignment.unix_deadline
-        terms = self._workspace, self._deadline_told, self._worker.seen, self._access
-        await self.next_request(Assign(*terms))
+        terms = self._workspace, self._deadline_told, self._worker.seen
+        await self.next_request(Assign(*terms, self._toolkit.access, self._toolkit.caller))

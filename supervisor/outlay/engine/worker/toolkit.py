@@ -12,7 +12,7 @@ from outlay.snapshots.reach import permissions_of
 from outlay.spec.settings import DEFAULT_TENANT
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
-from outlay_protocol.messages import Access, ToolSpec
+from outlay_protocol.messages import Access, Caller, ToolSpec
 from outlay_workers.files.credentials import is_tenants
 from outlay_workers.tools import AnyTool
 
@@ -31,7 +31,8 @@ class Toolkit:
         if self.for_tenant:
             self.offered = list(map(_always_sandboxed, self.offered))
         unseen = {name: permissions.denied_paths(name) for name in ("list_files", "search_files")}
-        self.access = Access(run=state.id, expose=state.settings.expose, unseen=unseen)
+        self.access = Access(expose=state.settings.expose, unseen=unseen)
+        self.caller = Caller(state.id, state.tenant)
         delegate = own_tools.delegate
         may_delegate = state.settings.delegate and self.permissions.offered([delegate.spec])
         self._delegation = [delegate] if may_delegate else []

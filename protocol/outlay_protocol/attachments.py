@@ -1,0 +1,30 @@
+"""What a model is shown besides its task and its tools' results: texts and pictures."""
+
+import math
+from typing import Literal
+
+import msgspec
+
+_PATCH = 28
+_MOST_PATCHES = 4_784
+_FRAMING = 64
+
+
+class Picture(msgspec.Struct, frozen=True):
+    media_type: Literal["image/png", "image/jpeg", "image/gif", "image/webp"]
+    data: bytes
+    width: int
+    height: int
+
+    @property
+    def tokens(self) -> int:
+        """A true upper bound, whatever its size in bytes. Older models count 750 pixels a token."""
+        patches = math.ceil(self.width / _PATCH) * math.ceil(self.height / _PATCH)
+        return min(math.ceil(patches * _PATCH**2 / 750), _MOST_PATCHES) + _FRAMING
+
+
+class Attachment(msgspec.Struct, frozen=True):
+    """One file. A PDF has each page's text, and then its picture."""
+
+    name: str
+    parts: list[str | Picture]

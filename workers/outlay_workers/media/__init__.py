@@ -1,0 +1,1 @@
+"""Turns files into texts and pictures, whose cost has a bound."""
