@@ -1,11 +1,13 @@
 """How a run ended."""
 
-from typing import Any, Literal
+from typing import Any, Generic, Literal
 
 import msgspec
+from typing_extensions import TypeVar
 
-from outlay_protocol.budget import Amount
+from outlay_protocol.budget import NANO, Amount
 
+Output = TypeVar("Output", default=Any)
 Status = Literal["completed", "partial", "waiting", "cancelled", "failed"]
 StopReason = Literal[
     "done",
@@ -35,6 +37,10 @@ class Quantity(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, amount: Amount) -> "Quantity":
         return cls(amount.usd, amount.tokens, amount.steps, amount.tool_calls)
+
+    @property
+    def amount(self) -> Amount:
+        return Amount(round(self.usd * NANO), self.tokens, self.steps, self.tool_calls)
 
 
 class Spent(Quantity, frozen=True):
@@ -68,7 +74,13 @@ class Shortfall(msgspec.Struct, frozen=True):
     """How much more would probably finish the run: dollars, seconds or a count."""
 
 
-class Result(msgspec.Struct, frozen=True, kw_only=True):
+class ModelUse(msgspec.Struct, frozen=True):
+    worker: str
+    model: str
+    spent: Quantity
+
+
+class Result(msgspec.Struct, Generic[Output], frozen=True, kw_only=True):
     run_id: str
     trace_id: str
     status: Status
@@ -81,7 +93,9 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     verifying: Quantity = Quantity()
     """The part of `spent` that went on verifiers."""
     subtasks: list[SubtaskResult] = []
-    output: Any = None
+    models: list[ModelUse] = []
+    """Which model did what."""
+    output: Output | None = None
     """The answer as the type that the run was asked for."""
     error: str | None = None
     changed_files: list[str] = []

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 # Loaded on first use: a worker that imports `tool` from here must stay small.
 _HOMES = {
+    "outlay.spec.agents": ["Agent"],
+    "outlay.engine.books.draft": ["Withdrawn"],
     "outlay.spec.approvals": ["ApprovalRequest", "Decision"],
     "outlay.cluster.address": ["Nats"],
     "outlay.errors": ["Busy", "Conflict", "JournalError", "UnknownRun"],
@@ -37,6 +39,7 @@ _HOMES = {
 __all__ = [
     "BUILTIN_TOOLS",
     "FILE_TOOLS",
+    "Agent",
     "ApprovalRequest",
     "AuthFailed",
     "Budget",
@@ -68,17 +71,20 @@ __all__ = [
     "Unavailable",
     "UnknownRun",
     "UsageError",
+    "Withdrawn",
     "load_plan",
     "tool",
 ]
 
 if TYPE_CHECKING:
     from outlay.cluster.address import Nats
+    from outlay.engine.books.draft import Withdrawn
     from outlay.errors import Busy, Conflict, JournalError, UnknownRun
     from outlay.guards.stuck import StuckDetector
     from outlay.money.prices import Price
     from outlay.runtime.run import Run
     from outlay.runtime.supervisor import Supervisor
+    from outlay.spec.agents import Agent
     from outlay.spec.approvals import ApprovalRequest, Decision
     from outlay.spec.plan import Plan, Subtask
     from outlay.spec.plan_file import load_plan

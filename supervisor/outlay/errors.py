@@ -10,6 +10,10 @@ class UnknownRun(UsageError):
 class Conflict(UsageError):
     """The run or request is not in a state that allows this."""
 
+    def __init__(self, message: str, run_id: str | None = None) -> None:
+        super().__init__(message)
+        self.run_id = run_id
+
 
 class InTheWay(OutlayError):
     """An undo would lose something, and so has changed nothing."""

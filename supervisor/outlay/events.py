@@ -9,11 +9,13 @@ from typing import Any, Literal
 
 import msgspec
 
+from outlay.model.request import Conversation
 from outlay.money.prices import Usage
 from outlay.spec import format_1
-from outlay.spec.agents import Role
 from outlay.spec.approvals import ApprovalRequest, Decision
+from outlay.spec.roles import Role
 from outlay.spec.settings import Settings
+from outlay_protocol.attachments import Attachment
 from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.messages import Effect, FileChange, ToolSpec
 from outlay_protocol.result import Result, Status, StopReason
@@ -40,6 +42,30 @@ class Event(msgspec.Struct, kw_only=True, tag=_snake_case):
         return str(self.__struct_config__.tag)
 
 
+class Thread(msgspec.Struct, frozen=True, kw_only=True):
+    """One worker's conversation, for another to carry on."""
+
+    conversation: Conversation
+    results: dict[str, str]
+    """For the calls in its last reply, by id."""
+    news: list[str]
+    """What has happened since, that it doesn't show."""
+    preamble: str
+    """A digest of the system prompt and tools under which it was written."""
+    agent: str | None
+    seen: dict[str, str]
+    cached_at: float
+
+
+class Earlier(msgspec.Struct, frozen=True):
+    """All that a follow-up needs of the run that it follows, which may since have been pruned."""
+
+    run_id: str
+    recap: str
+    """The tasks, results and changes so far."""
+    thread: Thread | None
+
+
 class RunStarted(Event):
     run_id: str
     task: str
@@ -50,6 +76,8 @@ class RunStarted(Event):
     trace_id: str
     span_id: str
     limits: Limits | None = None
+    attachments: list[Attachment] = []
+    earlier: Earlier | None = None
 
 
 class RunResumed(Event):
@@ -85,6 +113,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     after: list[str] = []
     done_when: str | None = None
     tools: list[str] | None = None
+    agent: str | None = None
     call_id: str | None = None
     """The parent's `delegate` call that it answers."""
     judges: dict[str, int] = {}
@@ -219,6 +248,20 @@ class Briefed(WorkerEvent):
     """A digest of those results."""
 
 
+class CarriedOn(WorkerEvent):
+    """The worker takes up the earlier run's conversation, with this in place of its brief."""
+
+    text: str
+    same_preamble: bool
+
+
+class FellBack(WorkerEvent):
+    """The worker goes on with another model."""
+
+    model: str
+    reason: Literal["outage", "money"]
+
+
 class Noted(WorkerEvent):
     """Something that the worker will be told on its next turn."""
 
@@ -281,6 +324,25 @@ class ModelReplied(WorkerEvent):
         return self.error or "The server's token counts are missing, or can't be true."
 
 
+class FeeHeld(WorkerEvent):
+    """Calls of paid tools are about to start. Its `seq` names the hold."""
+
+    tools: list[str]
+    held: Amount
+    reserved: str | None = None
+
+
+class FeePaid(WorkerEvent):
+    hold: int
+    cost: Amount
+    unconfirmed: int = 0
+    """The nano-dollars of `cost` that are for calls which never said what they cost."""
+
+
+Held = ModelCalled | FeeHeld
+Settled = ModelReplied | FeePaid
+
+
 class Compacted(WorkerEvent):
     """The worker carries on in a fresh conversation."""
 
@@ -315,6 +377,7 @@ class ToolEnded(WorkerEvent):
     """It counts as a sign of progress, or of being stuck."""
     retry_after: float | None = None
     """If it failed in a way that may pass, the seconds to wait before it runs again."""
+    attachments: list[Attachment] = []
 
 
 class ApprovalRequested(WorkerEvent):
@@ -364,11 +427,15 @@ AnyEvent = (
     | Borrowed
     | Reclaimed
     | Briefed
+    | CarriedOn
+    | FellBack
     | Noted
     | CancelAsked
     | Waiting
     | ModelCalled
     | ModelReplied
+    | FeeHeld
+    | FeePaid
     | Compacted
     | ToolStarted
     | ToolEnded

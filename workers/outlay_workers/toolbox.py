@@ -16,6 +16,7 @@ import msgspec
 
 from outlay_protocol.attachments import Attachment
 from outlay_protocol.envelope import Envelope
+from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import Call, Finished, Intent, Shields
 from outlay_protocol.text import well_formed
 from outlay_workers import replies, typed
@@ -48,7 +49,7 @@ class _Prepared(NamedTuple):
 
 class Toolbox:
     def __init__(self, tools: Mapping[str, AnyTool], context: ToolContext) -> None:
-        self._tools, self._context = tools, context
+        self._tools, self.context = tools, context
         self._prepared: dict[str, _Prepared] = {}
         self._cut: dict[str, Envelope] = {}
 
@@ -73,11 +74,11 @@ class Toolbox:
         if (whole := call.kept) is None:
             try:
                 result = replies.as_result(await self._invoke(call, seen, shields, charges))
+                attachments = await _attachments_of(result)
                 whole = replies.returned(call.summary, result)
-                attachments = await self._read_attachments(result)
             except (Exception, SystemExit) as error:
                 whole, trace = replies.raised(call.summary, error), _traceback_of(error)
-        self._context.seen.update(seen)
+        self.context.seen.update(seen)
         self._cut.pop(call.fingerprint, None)
         if call.start or len(whole.data) > replies.LARGEST_DATA:
             self._cut[call.fingerprint] = whole
@@ -86,14 +87,6 @@ class Toolbox:
             whole = replies.page(whole, call.start)
         charged = sum(charges) if charges else None
         return Finished(call_id, whole.encode(), seen, attachments, charged, trace)
-
-    async def _read_attachments(self, result: ToolResult) -> list[Attachment]:
-        if not result.attachments:
-            return []
-        attachments: list[Attachment] = await call_without_blocking(
-            lambda: read_all(result.attachments)
-        )
-        return attachments
 
     def _prepare(self, call: Call, given: dict[str, Any]) -> Intent:
         if (tool := self._tools.get(call.tool)) is None:
@@ -113,7 +106,7 @@ class Toolbox:
         if start and tool.spec.effect != "read" and kept is None:
             raise NotFound("The rest of that result is no longer kept.")
         if tool.preview:
-            preview = tool.preview(self._context, named)
+            preview = tool.preview(self.context, named)
         else:
             preview = Preview(_first_argument(tool, arguments))
         summary = replies.summarise(tool.name, arguments)
@@ -134,13 +127,13 @@ class Toolbox:
         function = functools.partial(call.tool.function, **call.arguments)
         if (kind := call.tool.parameters.context_type) is not None:
             # Writes land in `seen`, so that only what this call saw is reported.
-            layered = cast(dict[str, str], ChainMap(seen, self._context.seen))
+            layered = cast(dict[str, str], ChainMap(seen, self.context.seen))
             context = dataclasses.replace(
-                self._context,
+                self.context,
                 seen=layered,
                 preview=call.preview,
                 shields=shields,
-                data=typed.from_json(self._context.caller.data, kind),
+                data=typed.from_json(self.context.caller.data, kind),
                 call_id=call.key,
                 charges=charges if call.tool.spec.max_usd else None,
             )
@@ -162,6 +155,15 @@ async def call_without_blocking(function: Callable[[], Any]) -> Any:
     alone = anyio.CapacityLimiter(1)
     value = await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=alone)
     return await value if inspect.isawaitable(value) else value
+
+
+async def _attachments_of(result: ToolResult) -> list[Attachment]:
+    """The call has done its work, and must not seem to have failed for want of these."""
+    try:
+        read = functools.partial(read_all, result.attachments)
+        return list(await call_without_blocking(read)) if result.attachments else []
+    except UsageError as error:
+        return [Attachment("nothing", [f"What it attached can't be shown. {error}"])]
 
 
 def _traceback_of(error: BaseException) -> str | None:

@@ -116,7 +116,8 @@ class Attendant:
         def fault_in(edited: Plan) -> str | None:
             assert self._run
             state = self._run.state
-            return edited.fault([*(tool.name for tool in state.tools), "delegate"], state.subtasks)
+            tools = [*(tool.name for tool in state.tools), "delegate"]
+            return edited.fault(tools, state.subtasks, state.settings.agents)
 
         return await self._ask(lambda: questions.plan_review(self.terminal, plan, shares, fault_in))
 

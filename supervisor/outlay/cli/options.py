@@ -78,7 +78,7 @@ def settings(group: str) -> Callable[[F], F]:
     for field in msgspec.structs.fields(Settings):
         if get_origin(field.type) is Annotated:
             kind, *_, meta = get_args(field.type)
-            if meta.extra["group"] == group:
+            if meta.extra and meta.extra["group"] == group:
                 flags.append(_flag(field.name, kind, field.default, meta))
     return together(*flags)
 

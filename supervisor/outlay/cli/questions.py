@@ -36,13 +36,13 @@ async def approval(terminal: Terminal, request: ApprovalRequest) -> Decision:
     out.print(plain(f"\n{request.worker} asks to call {request.tool} ({request.effect}):", "bold"))
     print_diff(out, request.description)
     always = "this command" if request.tool == SHELL else request.tool
-    choices = "[y]es, [n]o, [e]dit" + f", [a]lways allow {always}" * (not request.unsandboxed)
+    choices = "[y]es, [n]o, [e]dit" + f", [a]lways allow {always}" * (not request.each_time)
     while True:
         answer = await terminal.ask(f"{choices}? ")
         match answer.lower():
             case "y" | "yes":
                 return Decision(True)
-            case "a" | "always" if not request.unsandboxed:
+            case "a" | "always" if not request.each_time:
                 return Decision(True, always=True)
             case "n" | "no":
                 return Decision(False, await terminal.ask("Tell the model why (optional): "))

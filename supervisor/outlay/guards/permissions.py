@@ -120,9 +120,15 @@ class Permissions:
         always: Sequence[tuple[str, str]] = (),
         *,
         unsandboxed: bool = False,
+        ask: bool | None = None,
     ) -> Verdict:
+        """`ask` is what the tool's author says of this call, if anything."""
         if self.denies(tool, subject):
             return "deny"
+        if ask:
+            return "ask"
+        if ask is False and self._autonomy == "write":
+            return "run"
         if effect in _UNASKED[self._autonomy]:
             return "run"
         if unsandboxed:

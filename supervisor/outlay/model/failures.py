@@ -65,6 +65,8 @@ class Failure:
     message: str
     kind: Kind
     retry_after: float = 0.0
+    unreachable: bool = False
+    """Then no other model would do better."""
 
     @property
     def retryable(self) -> bool:

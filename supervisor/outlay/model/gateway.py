@@ -101,7 +101,7 @@ class Gateway:
             reply.billable = False
             where = self._client.base_url.copy_with(userinfo=b"")
             message = f"Can't reach {where} ({cause}): check the network and ANTHROPIC_BASE_URL."
-            return Failure(message, "passing")
+            return Failure(message, "passing", unreachable=True)
         if isinstance(cause, httpx2.TimeoutException | TimeoutError):
             return Failure(f"The server was silent for {silence:g} s.", "passing")
         return Failure(f"The connection broke: {cause or error!r}", "passing")

@@ -26,6 +26,7 @@ class Outage:
         """The latest, until a probe gets through."""
         self._next_probe = self._asked_to_wait_until = 0.0
         self._probes = self._charged = 0
+        self._began = 0.0
         self._changed = Pulse()
 
     @property
@@ -37,6 +38,11 @@ class Outage:
     def asked_wait(self) -> float:
         """What remains of a Retry-After."""
         return max(self._asked_to_wait_until - anyio.current_time(), 0)
+
+    @property
+    def length(self) -> float:
+        """The seconds that it has lasted, and is known to have still to go."""
+        return anyio.current_time() - self._began + self.asked_wait if self.failure else 0
 
     @property
     def costly(self) -> bool:
@@ -69,6 +75,8 @@ class Outage:
 
     def _fail(self, failure: Failure, *, probing: bool, charged: bool) -> None:
         now = anyio.current_time()
+        if not self.failure:
+            self._began = now
         if probing or not self.failure:
             self._probes += 1
             self._next_probe = now + backoff(self._probes)

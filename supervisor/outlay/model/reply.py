@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from outlay.model.blocks import Block, has_thinking
 from outlay.model.counts import Counts
 from outlay.model.failures import Failure, refusal
 from outlay.model.repetition import Writing
-from outlay.model.request import Block, has_thinking
 from outlay_protocol.text import well_formed
 
 _DEEPEST_ARGUMENTS = 64
@@ -29,6 +29,7 @@ class Reply:
     earlier_ids: Collection[str] = ()
     """Those of the conversation's tool calls so far."""
     on_content: Callable[[], None] | None = None
+    on_text: Callable[[str], None] | None = None
     # What it was asked for with.
     max_tokens: int = 0
     effort: str | None = None
@@ -115,6 +116,8 @@ class Reply:
             self.on_content()
         self._blocks.append(block | {"type": str(block["type"])})
         self._places[index] = len(self._blocks) - 1
+        if self.on_text and block["type"] == "text":
+            self.on_text(f"\n\n{block.get('text') or ''}")
 
     def _write(self, index: int, delta: dict[str, Any]) -> None:
         name = _DELTA_FIELDS.get(delta["type"])
@@ -124,6 +127,8 @@ class Reply:
             if (key := (self._places[index], name)) not in self._writings:
                 self._writings[key] = Writing(is_data=name == "partial_json")
             self.repeats |= self._writings[key].add(delta[name])
+        if name == "text" and self.on_text:
+            self.on_text(delta[name])
 
     def _stop(self, delta: dict[str, Any], usage: object) -> None:
         if reason := delta.get("stop_reason"):

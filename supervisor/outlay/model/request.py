@@ -3,39 +3,26 @@
 Current models reject edited history, so a conversation only grows. Each message is encoded once.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import msgspec
 
+from outlay.model.blocks import BYTES_PER_TOKEN, Block, flattened, has_thinking, size_of
 from outlay.money.prices import Usage
 from outlay_protocol.messages import ToolSpec
 
-Block = dict[str, Any]
 Mode = Literal["work", "words", "no_tools"]
 """`words` only asks for no tool call. `no_tools` forbids one, which loses the cached history."""
 
-BYTES_PER_TOKEN = 3
-"""For estimates. A bound counts a token for each byte."""
 # These cover what the server adds: its prompt about tool use on the first call, and the framing of
 # each turn after it.
 _FIRST_MARGIN = 1_024
 _TURN_MARGIN = 256
+_ROLES: tuple[Literal["user", "assistant"], ...] = ("user", "assistant")
 _CACHED = {"cache_control": {"type": "ephemeral"}}
-
-
-def text_blocks(texts: Sequence[str]) -> list[Block]:
-    return [{"type": "text", "text": text} for text in texts]
-
-
-def text_of(content: Sequence[Block]) -> str:
-    texts = (block["text"] for block in content if block["type"] == "text")
-    return "\n\n".join(filter(str.strip, texts)).strip()
-
-
-def has_thinking(content: Sequence[Block]) -> bool:
-    return any("thinking" in block["type"] for block in content)
 
 
 def _message(role: Literal["user", "assistant"], content: Sequence[Block]) -> msgspec.Raw:
@@ -53,11 +40,14 @@ def _marked(user: Sequence[Block]) -> msgspec.Raw:
 
 @dataclass(slots=True)
 class Conversation:
-    """Whole exchanges only: it starts with the user and ends with the assistant."""
+    """Whole exchanges only: it starts with the user and ends with the assistant.
+
+    A follow-up stores one in its first event, so these fields are a stored format.
+    """
 
     messages: list[msgspec.Raw] = field(default_factory=list)
     encoded: int = 0
-    """Its size in bytes."""
+    """The size of its text, in bytes."""
     tokens: int = 0
     """Its size as last reported, or else as last held. Hidden thinking makes bytes no guide."""
     likely_tokens: int = 0
@@ -68,6 +58,10 @@ class Conversation:
     """In bytes, those of one turn."""
     last_usage: Usage = field(default_factory=Usage)
     call_ids: set[str] = field(default_factory=set)
+    pictures: int = 0
+    """The most tokens that its pictures may come to."""
+    counted_by: str | None = None
+    """The model that reported its tokens. Another may count them differently."""
 
     @property
     def exchanges(self) -> int:
@@ -79,30 +73,53 @@ class Conversation:
         return self.last_usage.prompt - self.last_usage.input
 
     def append(
-        self, user: Sequence[Block], assistant: Sequence[Block], usage: Usage, tokens: int
+        self,
+        user: Sequence[Block],
+        assistant: Sequence[Block],
+        usage: Usage,
+        tokens: int,
+        model: str,
     ) -> None:
         asked, said = _message("user", user), _message("assistant", assistant)
+        size = size_of(user, len(asked))
+        if model != self.counted_by:
+            self.counted_by, self.opening_tokens = model, 0
         if self.messages:
-            self.longest_results = max(self.longest_results, len(asked))
+            self.longest_results = max(self.longest_results, size.most)
         elif usage.prompt:
             self.opening_tokens = min(self.opening_tokens or usage.prompt, usage.prompt)
         self.messages += asked, said
-        self.encoded += len(asked) + len(said)
-        prompt = usage.prompt or self.likely_tokens + len(asked) // BYTES_PER_TOKEN
+        self.encoded += size.text + len(said)
+        self.pictures += size.pictures
+        prompt = usage.prompt or self.likely_tokens + size.likely
         self.likely_tokens = prompt + (usage.output or len(said) // BYTES_PER_TOKEN)
         self.tokens, self.last_usage = tokens, usage
         self.call_ids.update(block["id"] for block in assistant if block["type"] == "tool_use")
 
     def afresh(self) -> "Conversation":
         """An empty one, with the same tools and system prompt."""
-        return Conversation(opening_tokens=self.opening_tokens)
+        return Conversation(opening_tokens=self.opening_tokens, counted_by=self.counted_by)
+
+    def copy(self) -> "Conversation":
+        return replace(self, messages=[*self.messages], call_ids={*self.call_ids})
+
+    def without_thinking(self) -> "Conversation":
+        """One that can go on under other tools or instructions, to which thinking is bound."""
+        messages = [
+            _message(role, [block for block in _content(message) if not has_thinking([block])])
+            for role, message in zip(itertools.cycle(_ROLES), self.messages)
+        ]
+        return replace(self.copy(), messages=messages, counted_by=None)
 
 
 class Preamble:
     """What stays the same throughout a conversation."""
 
-    def __init__(self, model: str, system: str, tools: Sequence[ToolSpec] = ()) -> None:
-        self.model, self.system = model, system
+    def __init__(
+        self, model: str, system: str, tools: Sequence[ToolSpec] = (), *, shared: bool = False
+    ) -> None:
+        """One that is `shared` with other conversations is worth caching for a single turn."""
+        self.model, self.system, self.shared = model, system, shared
         offered = [
             {"name": t.name, "description": t.description, "input_schema": t.input_schema}
             for t in tools
@@ -117,27 +134,32 @@ class Request:
     ) -> None:
         self._preamble, self._mode = preamble, mode
         self.model, self.history = preamble.model, history
-        # Without tools there will be no next turn, and a cache write costs more than plain input.
-        self.caching = mode != "no_tools" and preamble.tools is not None
-        last = _marked(user) if self.caching and mode == "work" else _message("user", user)
+        # A cache write costs more than plain input, so it is only for what will be read again.
+        goes_on = mode != "no_tools" and (preamble.tools is not None or bool(history.messages))
+        self.caching = goes_on or preamble.shared
+        last = _marked(user) if goes_on and mode == "work" else _message("user", user)
         self._messages = [*history.messages, last]
-        if self.caching and mode == "words":  # Read what is cached, and write no more.
+        if goes_on and mode == "words":  # Read what is cached, and write no more.
             self._messages[-3] = _marked(_content(self._messages[-3]))
 
+        new, counted = size_of(user, len(last)), history.counted_by == self.model
         most, likely = history.tokens + _TURN_MARGIN, history.likely_tokens
         if not history.messages:
             most, likely = preamble.size + _FIRST_MARGIN, preamble.size // BYTES_PER_TOKEN
-            most = min(most, (history.opening_tokens or most) + _TURN_MARGIN)
-        self.most_input = most + len(last)
+            most = min(most, (counted * history.opening_tokens or most) + _TURN_MARGIN)
+        elif not counted:  # Its last count still stands for the thinking that has no bytes.
+            most += preamble.size + _FIRST_MARGIN + history.encoded + history.pictures
+        self.most_input = most + new.most
         """A true upper bound on the prompt's tokens."""
-        self.likely_input = min(likely, most) + len(last) // BYTES_PER_TOKEN
-        self.size = preamble.size + history.encoded + len(last)
+        self.likely_input = min(likely, most) + new.likely
+        self.size = preamble.size + history.encoded + new.text
 
     @classmethod
     def again(cls, preamble: Preamble, history: Conversation) -> "Request":
         """The request that the conversation's last reply answered."""
         *earlier, user, _ = history.messages
-        request = cls(preamble, Conversation(earlier, history.encoded), _content(user))
+        request = cls(preamble, Conversation(earlier), _content(user))
+        request.size = preamble.size + history.encoded
         request.likely_input = history.last_usage.prompt
         request.most_input = request.likely_input + _TURN_MARGIN
         return request
@@ -146,7 +168,7 @@ class Request:
         """All that the model is sure to read. Some drop their earlier thinking."""
         yield {"text": self._preamble.system}
         for message in self._messages:
-            yield from (block for block in _content(message) if "thinking" not in block["type"])
+            yield from (each for each in flattened(_content(message)) if not has_thinking([each]))
 
     def body(self, max_tokens: int, effort: str | None) -> bytes:
         preamble = self._preamble

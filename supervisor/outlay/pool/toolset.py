@@ -7,7 +7,7 @@ from typing import get_args
 import msgspec
 
 from outlay.model.redaction import Redactor
-from outlay.spec.agents import REPORT_BLOCKED, SubmitTool
+from outlay.spec.roles import REPORT_BLOCKED, SubmitTool
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
 from outlay_workers.loading import source_of

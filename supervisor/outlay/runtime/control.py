@@ -17,7 +17,7 @@ async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> No
     """A running run ends within a moment. One that is parked or interrupted ends now."""
     record = await journal.record(run_id)
     if record.status not in _UNFINISHED:
-        raise Conflict(f"Run {run_id} has ended already ({record.status}).")
+        raise Conflict(f"Run {run_id} has ended already ({record.status}).", run_id)
     if worker is not None:
         workers = (await journal.state(run_id)).unfinished
         await journal.mail.send(run_id, check_command(Cancel(worker), workers))
@@ -41,7 +41,7 @@ async def steer(
 ) -> None:
     """A run that isn't running gets the instruction when it is resumed."""
     if (await journal.record(run_id)).status == "completed":
-        raise Conflict(f"Run {run_id} is complete.")
+        raise Conflict(f"Run {run_id} is complete.", run_id)
     workers = () if worker is None else (await journal.state(run_id)).unfinished
     letter = await journal.mail.send(run_id, check_command(Steer(text, worker, interrupt), workers))
     # The run may be ending just now, and the sender should not believe that it heard.
@@ -51,5 +51,6 @@ async def steer(
                 return
             if status == "completed":
                 await journal.mail.discard(letter)
-                raise Conflict(f"Run {run_id} was complete before the instruction reached it.")
+                message = f"Run {run_id} was complete before the instruction reached it."
+                raise Conflict(message, run_id)
             await anyio.sleep(_LOOK_AGAIN_SECONDS)

@@ -16,11 +16,10 @@ from outlay.engine.run import recovery
 from outlay.engine.run.outcome import unrecorded
 from outlay.errors import Busy, Conflict, JournalError
 from outlay.pool.fair_share import FairShare
-from outlay.runtime.intake import Intake, Totals
+from outlay.runtime.intake import Intake, NewRun, Totals
 from outlay.runtime.run import Run
 from outlay.spec.settings import Options
 from outlay.store.journal import Journal
-from outlay_protocol.budget import Budget
 from outlay_protocol.errors import OutlayError
 from outlay_protocol.pulse import Pulse
 
@@ -35,10 +34,10 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
     ) -> None:
         self.intake, self.journal = intake, journal
         self._name, self._room = name, max_runs + max_queued
-        self._queue = FairShare(max_runs)
+        self._queue, self.max_runs = FairShare(max_runs), max_runs
         self.runs: dict[str, Run] = {}
         self._admitting = 0
-        self._closing = False
+        self.closing = False
         self._changed = Pulse()
         self._delivering, self._turnstile = anyio.Lock(), anyio.Lock()
         self._unreleased: set[str] = set()
@@ -52,7 +51,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                 await self._resume_own()
                 self._group.start_soon(self._keep_up)
                 yield self
-                self._closing = True
+                self.closing = True
                 await self._changed.until(lambda: not self._admitting)
                 for run in self.runs.values():
                     run._controls.halt(Stop("cancelled", "The supervisor shut down."), parked=True)
@@ -60,16 +59,13 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                 self._group.cancel_scope.cancel()
 
     async def drain(self, seconds: float) -> None:
-        self._closing = True
+        self.closing = True
         with anyio.move_on_after(seconds):
             await self._changed.until(lambda: not self.runs and not self._admitting)
 
-    async def start(
-        self, task: str, budget: Budget, tenant: str, idempotency_key: str | None, options: Options
-    ) -> Run:
+    async def start(self, asked: NewRun) -> Run:
         async def begin() -> Run:
-            terms = task, budget, tenant, idempotency_key, options
-            return self._launch(await self.intake.start(self._owner, *terms))
+            return self._launch(await self.intake.start(self._owner, asked))
 
         return await self._admit(begin)
 
@@ -93,7 +89,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
 
     async def _admit(self, begin: Callable[[], Awaitable[Run]]) -> Run:
         """On a task of its own, so that a cancelled caller can't leave a run owned but idle."""
-        if self._closing:
+        if self.closing:
             raise Busy("The supervisor is shutting down: try again shortly.", _RETRY_SECONDS)
         if len(self.runs) + self._admitting >= self._room:
             raise Busy("The queue of runs is full: try again shortly.", _RETRY_SECONDS)

@@ -5,8 +5,9 @@ import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import anyio.to_thread
 import msgspec
 from opentelemetry.trace import INVALID_SPAN, Span
 
@@ -16,24 +17,38 @@ from outlay.engine.books.clock import Clock
 from outlay.engine.books.flusher import Flusher
 from outlay.engine.books.recorder import Listener, Recorder
 from outlay.engine.books.suspensions import Suspensions
-from outlay.engine.run import preflight, recovery
+from outlay.engine.run import follow_up, preflight, recovery
 from outlay.engine.run.assembly import Services, conductor_for
+from outlay.errors import Conflict
 from outlay.runtime.run import Run
 from outlay.spec.commands import check_text
-from outlay.spec.settings import Code, Options, Settings
+from outlay.spec.outputs import saved_type
+from outlay.spec.settings import Code, Options, RunOptions, Settings
 from outlay.state.run import RunState
 from outlay.store.journal import Journal
 from outlay.store.run_log import RunLog
 from outlay.telemetry.providers import Telemetry
 from outlay.telemetry.spans import RunTrace, ids_of, start_root
+from outlay_protocol.attachments import Attachment
 from outlay_protocol.budget import Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
+from outlay_workers.media.reading import read_all
 
 if TYPE_CHECKING:
     from outlay.cluster.shared_tenants import SharedTenants
 
 Totals = Budget | Mapping[str, float] | None
+
+
+class NewRun(NamedTuple):
+    task: str
+    budget: Budget
+    tenant: str
+    key: str | None
+    options: RunOptions
+    resumes_itself: bool = True
+    """If its supervisor has a name."""
 
 
 @dataclass(frozen=True)
@@ -48,36 +63,55 @@ class Intake:
     service_name: str | None
     suspensions: Suspensions = field(default_factory=Suspensions)
     flusher: Flusher = field(default_factory=Flusher)
+    converting: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(4))
 
-    def check(self, task: str, budget: Budget, options: Options) -> tuple[Settings, Code, Limits]:
+    def terms(self, budget: Budget, options: Options) -> tuple[Settings, Code, Limits]:
         if not isinstance(budget, Budget):
             raise UsageError(f"The budget must be a Budget, such as Budget(usd=1), not {budget!r}.")
         settings = self._with_masked_checks(self.settings.updated(options))
+        settings = msgspec.structs.replace(settings, stated=sorted(options))
         self._check_settings(settings, code := Code.among(self.options | options))
-        limits = preflight.limits(budget, settings, self.services)
-        preflight.check_budget(task, limits, settings, self.tools, self.services)
-        return settings, code, limits
+        return settings, code, preflight.limits(budget, settings, self.services)
 
-    async def start(
-        self, owner: str, task: str, budget: Budget, tenant: str, key: str | None, options: Options
-    ) -> Run:
-        task = check_text("task", task)
-        if not isinstance(tenant, str) or not isinstance(key, str | None):
+    def check(self, budget: Budget) -> None:
+        settings, _, limits = self.terms(budget, {})
+        least = preflight.least_budget("", (), settings, self.tools, self.services)
+        preflight.check_budget(limits, least, settings)
+
+    async def start(self, owner: str, asked: NewRun) -> Run:
+        task, tenant = check_text("task", asked.task), asked.tenant
+        if not isinstance(tenant, str) or not isinstance(asked.key, str | None):
             raise UsageError("tenant and idempotency_key must be strings: pass each to str().")
-        settings, code, limits = self.check(task, budget, options)
+        options: Any = dict(asked.options)
+        follows, sources, earlier = (
+            options.pop("follows", None),
+            options.pop("attachments", ()),
+            None,
+        )
+        if follows is not None:
+            followed = await self._followed(follows, tenant)
+            options, earlier = follow_up.inherited(followed, options), follow_up.left_by(followed)
+        settings, code, limits = self.terms(asked.budget, options)
+        attachments = await self._attachments(sources)
+        least = preflight.least_budget(task, attachments, settings, self.tools, self.services)
+        preflight.check_budget(limits, least, settings)
         if self.shared_tenants:
             await self.shared_tenants.admit(tenant)
         root = start_root(self.telemetry.tracer)
-        terms = task, tenant, budget, settings, self.tools
+        terms = task, tenant, asked.budget, settings, self.tools, *ids_of(root), limits
         started = events.RunStarted(
-            secrets.token_hex(6), *terms, *ids_of(root), limits, seq=1, at=time.time()
+            secrets.token_hex(6), *terms, attachments, earlier, seq=1, at=time.time()
         )
-        started, log = await self.journal.create(started, owner, self.service_name, key)
+        service = self.service_name if asked.resumes_itself else None
+        started, log = await self.journal.create(started, owner, service, asked.key)
         return self._run(self._recorder(RunState(started), log, root), code)
 
     async def reopen(self, state: RunState, totals: Totals, options: Options) -> Run:
         """The run must have been claimed. One that is complete comes back as it is."""
         log, every_option = self.journal.log_of(state), self.options | options
+        if (schema := state.settings.output_schema) and not options.get("output"):
+            name = state.settings.output_name
+            every_option["output"] = saved_type(schema, name, self.options.get("output"))
         if state.ended and state.ended.result.status == "completed":
             output = every_option.get("output") if state.settings.output_schema else None
             code = Code(output=None if state.settings.plan_only else output)
@@ -105,13 +139,27 @@ class Intake:
         recovery.resume(recorder, budget, limits, settings, self.tools)
         return self._run(recorder, code, start_after)
 
+    async def _attachments(self, sources: Any) -> list[Attachment]:
+        if not isinstance(sources, list | tuple):
+            raise UsageError("attachments must be a list, of files' paths or contents.")
+        if not sources:
+            return []
+        return await anyio.to_thread.run_sync(read_all, sources, limiter=self.converting)
+
+    async def _followed(self, run_id: object, tenant: str) -> RunState:
+        if not isinstance(run_id, str):
+            raise UsageError("follows must be a run's id, such as result.run_id.")
+        if (await self.journal.record(run_id, tenant=tenant)).status == "running":
+            raise Conflict(f"Run {run_id} is still running: wait for it, or steer it.", run_id)
+        return await self.journal.state(run_id)
+
     def _check_settings(self, settings: Settings, code: Code) -> None:
         preflight.check_settings(settings, self.tools, self.services, code)
         preflight.check_sandbox(settings, self.tools)
         if missing := {*settings.masked_checks} - {*map(self.journal.redactor.text, code.commands)}:
             raise UsageError(f"The key in `{min(missing)}` was not saved: give that check again.")
         # Masked, they would name something else.
-        for name in (settings.dir, settings.model, settings.worker_model or ""):
+        for name in (settings.dir, *settings.models):
             if (masked := self.journal.redactor.text(name)) != name:
                 raise UsageError(f"The API key is part of {masked}: use another key or name.")
 

@@ -1,7 +1,7 @@
 """A handle on a run that this process is running."""
 
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, Generic
 
 import anyio
 
@@ -13,17 +13,17 @@ from outlay.pool.fair_share import FairShare
 from outlay.spec.commands import Cancel, Steer, check_command
 from outlay.state.run import RunState
 from outlay.store.journal import Journal
-from outlay_protocol.result import Result
+from outlay_protocol.result import Output, Result
 
 
-class Run:
+class Run(Generic[Output]):
     def __init__(
         self, conductor: Conductor, journal: Journal, output: Any, start_after: float
     ) -> None:
         self._conductor, self._journal = conductor, journal
         self._recorder, self._controls = conductor.recorder, conductor.controls
         self._output, self._start_after = output, start_after
-        self._result: Result | None = None
+        self._result: Result[Output] | None = None
         self._ended = anyio.Event()
 
     @property
@@ -48,7 +48,7 @@ class Run:
     def done(self) -> bool:
         return self._ended.is_set()
 
-    async def result(self) -> Result:
+    async def result(self) -> Result[Output]:
         """Wait for the run to end. Cancelling the wait leaves the run going."""
         await self._ended.wait()
         assert self._result
@@ -75,6 +75,22 @@ class Run:
             else:
                 await more.wait()
 
+    def text(self) -> AsyncIterator[str]:
+        """The answer as it is written, until the run ends. A `Withdrawn` takes back all the text
+        before it, and the pieces after the last one add up to the result's `answer`.
+        """
+        return self._recorder.draft.read()
+
+    async def see_through(self) -> Result[Output]:
+        """As `result`, but cancelling the wait cancels the run."""
+        try:
+            return await self.result()
+        except anyio.get_cancelled_exc_class():
+            self.cancel()
+            with anyio.CancelScope(shield=True):
+                await self.result()
+            raise
+
     def cancel(self, worker: str | None = None) -> None:
         """Stop the run, or one worker, whose budget then goes to the others."""
         if not self.state.ended:
@@ -83,7 +99,7 @@ class Run:
     def steer(self, text: str, *, worker: str | None = None, interrupt: bool = False) -> None:
         """Tell every worker, or one, at its next turn. `interrupt` first stops its tool calls."""
         if self.state.ended or self._controls.finishing:
-            raise Conflict(f"Run {self.id} has ended.")
+            raise Conflict(f"Run {self.id} has ended.", self.id)
         self._controls.obey(check_command(Steer(text, worker, interrupt), self.state.unfinished))
 
     def pause(self) -> None:
@@ -98,5 +114,6 @@ class Run:
 
     def _end(self, result: Result) -> None:
         self._result = with_output(result, self._output)
+        self._recorder.draft.settle(result.answer)
         self._ended.set()
         self._recorder.committed.send()

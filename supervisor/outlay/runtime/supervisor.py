@@ -1,12 +1,15 @@
 """The public face of Outlay: one long-lived object that starts, resumes and shares out runs."""
 
+import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import anyio
-import anyio.to_thread
+import anyio.from_thread
+import sniffio
 from anyio.abc import TaskStatus
 
 from outlay.cluster.address import Nats
@@ -15,18 +18,20 @@ from outlay.engine.run import preflight
 from outlay.engine.run.assembly import Services
 from outlay.pool import toolset
 from outlay.runtime import control, opening
+from outlay.runtime.batch import Batch
 from outlay.runtime.dispatcher import Dispatcher
-from outlay.runtime.intake import Intake
+from outlay.runtime.intake import Intake, NewRun
+from outlay.runtime.progress import progress_bar
 from outlay.runtime.run import Run
 from outlay.runtime.workforce import Isolation, Workforce
 from outlay.spec.approvals import ApprovalRequest, Approver, Decision, PlanReviewer
-from outlay.spec.settings import DEFAULT_TENANT, Options, Settings
+from outlay.spec.settings import DEFAULT_TENANT, Options, RunOptions, Settings
 from outlay.store.journal import Journal
 from outlay.store.tenants import Tenants
 from outlay_protocol.budget import LARGEST_COUNT, Budget, Limits, require_positive
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
-from outlay_protocol.result import Result
+from outlay_protocol.result import Output, Result
 from outlay_workers.tools import AnyTool
 
 if TYPE_CHECKING:
@@ -81,6 +86,11 @@ class Supervisor(anyio.AsyncContextManagerMixin):
                 gateway=gateway,
                 processes=processes,
                 host_tools={name: tool for name, tool in named.items() if tool.spec.host},
+                context_types={
+                    name: kind
+                    for name, tool in named.items()
+                    if (kind := tool.parameters.context_type) not in (None, Any)
+                },
                 mail=store.mail,
                 snapshots=store.snapshots,
                 approver=approver,
@@ -101,10 +111,10 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         budget: Budget | None = None,
         *,
         tenant: str = DEFAULT_TENANT,
-        **options: Unpack[Options],
-    ) -> Result:
+        **options: Unpack[RunOptions[Output]],
+    ) -> Result[Output]:
         """Run a task to its end. Cancelling the caller cancels the run."""
-        return await _see_through(await self.start(task, budget, tenant=tenant, **options))
+        return await (await self.start(task, budget, tenant=tenant, **options)).see_through()
 
     def run_sync(
         self,
@@ -112,15 +122,18 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         budget: Budget | None = None,
         *,
         tenant: str = DEFAULT_TENANT,
-        **options: Unpack[Options],
-    ) -> Result:
-        """For scripts: open the supervisor, run one task, and close it."""
+        **options: Unpack[RunOptions[Output]],
+    ) -> Result[Output]:
+        """For scripts and notebooks: open the supervisor, run one task, and close it."""
 
-        async def once() -> Result:
+        async def once() -> Result[Output]:
             async with self:
                 return await self.run(task, budget, tenant=tenant, **options)
 
-        return anyio.run(once)
+        if not _in_a_running_loop():
+            return anyio.run(once)
+        with anyio.from_thread.start_blocking_portal() as portal:
+            return portal.call(once)
 
     async def start(
         self,
@@ -129,28 +142,47 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         *,
         tenant: str = DEFAULT_TENANT,
         idempotency_key: str | None = None,
-        **options: Unpack[Options],
-    ) -> Run:
+        **options: Unpack[RunOptions[Output]],
+    ) -> Run[Output]:
         """Return once the run is on record. Raises `Busy` if there is no room for it, and
         `Conflict` if the tenant has used the key before.
         """
-        return await self._open.start(task, budget or Budget(), tenant, idempotency_key, options)
+        asked = NewRun(task, budget or Budget(), tenant, idempotency_key, options)
+        return await self._open.start(asked)
+
+    async def map(
+        self,
+        tasks: Iterable[str],
+        budget: Budget | None = None,
+        *,
+        key: str | None = None,
+        tenant: str = DEFAULT_TENANT,
+        progress: bool = True,
+        **options: Unpack[Options[Output]],
+    ) -> list[Result[Output]]:
+        """Run many small tasks under one budget, and return their results in order.
+
+        A later call with the same `key` carries on, and its `budget` is the new total.
+        """
+        batch = Batch(self._open, tasks, budget or Budget(), key, tenant, options)
+        with progress_bar(batch, shown=progress):
+            return await batch.carry_out()
 
     async def resume(
         self,
         run_id: str,
         budget: Budget | Mapping[str, float] | None = None,
-        **options: Unpack[Options],
-    ) -> Result:
+        **options: Unpack[Options[Output]],
+    ) -> Result[Output]:
         """Carry a run on to its end, with its saved settings. `budget` gives new totals."""
-        return await _see_through(await self.reopen(run_id, budget, **options))
+        return await (await self.reopen(run_id, budget, **options)).see_through()
 
     async def reopen(
         self,
         run_id: str,
         budget: Budget | Mapping[str, float] | None = None,
-        **options: Unpack[Options],
-    ) -> Run:
+        **options: Unpack[Options[Output]],
+    ) -> Run[Output]:
         """As `resume`, but return the run's handle at once, as `start` does."""
         return await self._open.reopen(run_id, budget, options)
 
@@ -175,7 +207,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
 
     def check(self, budget: Budget) -> None:
         """Raise `UsageError` if no run could start with these settings, within `budget`."""
-        self._open.intake.check("", budget, {})
+        self._open.intake.check(budget)
 
     def limits(self, budget: Budget) -> Limits:
         """The budget with its unstated parts filled in, from the price of the models."""
@@ -231,11 +263,9 @@ class Supervisor(anyio.AsyncContextManagerMixin):
                     await closing.wait()
 
 
-async def _see_through(run: Run) -> Result:
-    try:
-        return await run.result()
-    except anyio.get_cancelled_exc_class():
-        run.cancel()
-        with anyio.CancelScope(shield=True):
-            await run.result()
-        raise
+def _in_a_running_loop() -> bool:
+    with contextlib.suppress(RuntimeError):
+        return bool(asyncio.get_running_loop())
+    with contextlib.suppress(sniffio.AsyncLibraryNotFoundError):
+        return bool(sniffio.current_async_library())
+    return False

@@ -23,8 +23,8 @@ class ApprovalRequest(msgspec.Struct, frozen=True, kw_only=True):
     """The command, the diff of an edit, or the arguments, with control characters spelled out."""
     expires: float
     """Unix time."""
-    unsandboxed: bool = False
-    """The model asks to leave the sandbox, which no decision allows for more than one call."""
+    each_time: bool = False
+    """No decision allows more than this call: it leaves the sandbox, or its tool says to ask."""
 
 
 class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,6 +46,7 @@ class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise UsageError(f"That is not a valid decision: {error}.") from error
 
 
-Approver = Callable[[ApprovalRequest], Awaitable[Decision | bool]]
+Approver = Callable[[ApprovalRequest], Awaitable[Decision | bool | None]]
+"""None leaves the request for later."""
 PlanReviewer = Callable[[Plan, dict[str, Amount]], Awaitable[Plan | str]]
 """Gets a plan and each subtask's share. Returns the plan to run, or a comment for the planner."""

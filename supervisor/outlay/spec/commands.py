@@ -31,7 +31,7 @@ Command = Cancel | Steer | Decide
 
 def check_text(what: str, text: object) -> str:
     if not isinstance(text, str):
-        raise UsageError(f"The {what} must be text: the cost of images and PDFs can't be bounded.")
+        raise UsageError(f"The {what} must be text. Give pictures and PDFs as attachments.")
     if not text.strip():
         raise UsageError(f"The {what} is empty: say what is to be done.")
     if len(text) > LONGEST_TEXT:

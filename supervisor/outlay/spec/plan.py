@@ -19,6 +19,7 @@ class Subtask(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     after: Annotated[list[str], msgspec.Meta(description="Ids whose results it needs.")] = []
     done_when: str | None = None
     tools: Annotated[list[str] | None, msgspec.Meta(description="Only these tools.")] = None
+    agent: str | None = None
 
 
 class Plan(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -26,7 +27,9 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     notes: str = ""
     """Decisions that all its workers must share."""
 
-    def fault(self, tools: Collection[str], finished: Collection[str] = ()) -> str | None:
+    def fault(
+        self, tools: Collection[str], finished: Collection[str] = (), agents: Collection[str] = ()
+    ) -> str | None:
         """Why it can't be run. `finished` are earlier subtasks that it may depend on."""
         ids = Counter(subtask.id for subtask in self.subtasks)
         if not 1 <= len(self.subtasks) <= MOST_SUBTASKS:
@@ -36,6 +39,8 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
                 return f"subtasks[{index}].id: {subtask.id!r} is used twice"
             if fault := _fault(subtask, {*ids, *finished}, tools):
                 return f"subtasks[{index}].{fault}"
+            if fault := unknown_agent(subtask.agent, agents):
+                return f"subtasks[{index}].agent: {fault}"
         try:
             graphlib.TopologicalSorter({s.id: s.after for s in self.subtasks}).prepare()
         except graphlib.CycleError as cycle:
@@ -62,6 +67,12 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
 def notes_as_text(notes: str | list[str] | None) -> str:
     return "\n".join(f"- {note}" for note in notes) if isinstance(notes, list) else notes or ""
+
+
+def unknown_agent(name: str | None, agents: Collection[str]) -> str | None:
+    if name is None or name in agents:
+        return None
+    return f"there is no agent {name!r}; the agents are {', '.join(agents) or 'none'}"
 
 
 def _fault(subtask: Subtask, ids: Collection[str], tools: Collection[str]) -> str | None:

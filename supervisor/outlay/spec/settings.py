@@ -11,20 +11,28 @@ import zlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypedDict
 
 import msgspec
 from msgspec import Meta
+from typing_extensions import TypeForm
 
 from outlay.model.abilities import Effort
 from outlay.money.prices import Price
+from outlay.spec.agents import Agent
+from outlay.spec.commands import LONGEST_TEXT
+from outlay.spec.outputs import name_of_type
 from outlay.spec.plan import Plan
 from outlay_protocol.errors import UsageError
+from outlay_protocol.result import Output
 from outlay_protocol.text import shorten
+from outlay_workers import typed
+from outlay_workers.contract import Attachable
 
 DEFAULT_MODEL = "claude-sonnet-5-6"
 DEFAULT_TENANT = "default"
 ANY_MODEL = "*"
+_AGENT_NAME = re.compile(r"[\w -]{1,64}")
 
 Autonomy = Literal["read", "ask", "write", "full"]
 Check = Callable[[Any], bool | str | Awaitable[bool | str]]
@@ -43,7 +51,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     worker_model: Annotated[
         str | None, _flag("models", "Another model, for the workers alone.", "ID")
     ] = None
+    fallback: Annotated[
+        list[str], _flag("models", "Go on with this if a model is overloaded or too dear.", "ID")
+    ] = []
     effort: Annotated[Effort | None, _flag("models", "How hard the model thinks.")] = None
+    instructions: Annotated[str, Meta(max_length=LONGEST_TEXT)] = ""
+    agents: dict[str, Agent] = {}
+    context: Any = None
+    """As plain JSON. Each tool reads it as the type that it asks for."""
     prices: dict[str, Price] = {}
     context_window: Annotated[
         Annotated[int, Meta(ge=2_000)] | None,
@@ -71,10 +86,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     masked_checks: list[str] = []
     """The commands among `checks` that have a key in them."""
     dir_stated: bool = False
+    stated: list[str] = []
+    """The options that were given to the run itself, and not to its supervisor."""
     output_schema: dict[str, Any] | None = None
+    output_name: str | None = None
     mcp_file: str | None = None
     nats: dict[str, str | float] | None = None
     """How NATS was reached, less the credentials in its URL."""
+
+    @property
+    def models(self) -> list[str]:
+        """All that the run may call."""
+        own = (agent.model for agent in self.agents.values())
+        named = (self.model, self.worker_model, *own, *self.fallback)
+        return [model for model in dict.fromkeys(named) if model is not None]
 
     def price_of(self, model: str) -> Price | None:
         return self.prices.get(model) or self.prices.get(ANY_MODEL)
@@ -95,10 +120,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             if "output" in changes:
                 kind = changes.pop("output")
                 changes["output_schema"] = kind and msgspec.json.schema(kind)
+                changes["output_name"] = kind and name_of_type(kind)
+            if "context" in changes:
+                changes["context"] = _context(changes["context"])
             plain = msgspec.json.encode(msgspec.structs.asdict(self) | changes)
             new = msgspec.json.decode(plain, type=Settings)
         except (msgspec.ValidationError, TypeError, UnicodeError, RecursionError) as error:
             raise UsageError(f"A bad option: {error}.".replace("$.", "")) from error
+        for name, agent in new.agents.items():
+            if not (_AGENT_NAME.fullmatch(name) and agent.description.strip()):
+                raise UsageError(
+                    f"The agent {name!r:.80} needs a description, and a name of 1 to 64 letters,"
+                    " digits, spaces, `_` or `-`."
+                )
         expose = [exposure(entry) for entry in new.expose]
         return msgspec.structs.replace(new, deny=_both(self.deny, new.deny), expose=expose)
 
@@ -111,6 +145,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return msgspec.structs.replace(
             new,
             prices=self.prices | new.prices,
+            agents=self.agents | new.agents,
             allow=_both(self.allow, new.allow),
             expose=_both(self.expose, new.expose),
             deny=_both(new.deny, standing.deny),
@@ -119,16 +154,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         )
 
 
-_RECORDS = {"python_checks", "masked_checks", "dir_stated", "output_schema", "mcp_file", "nats"}
+_RECORDS = {
+    *("python_checks", "masked_checks", "dir_stated", "stated"),
+    *("output_schema", "output_name", "mcp_file", "nats"),
+}
 OPTIONS = {*Settings.__struct_fields__, "output"} - _RECORDS
 
 
-class Options(TypedDict, total=False):
+class Options(TypedDict, Generic[Output], total=False):
     """The options as keyword arguments, for editors and type checkers, which can't derive this."""
 
     model: str
     worker_model: str | None
+    fallback: Sequence[str]
     effort: Effort | None
+    instructions: str
+    agents: Mapping[str, Agent]
+    context: object
     prices: Mapping[str, Price]
     context_window: int | None
     stream_timeout: float
@@ -145,7 +187,14 @@ class Options(TypedDict, total=False):
     approval_timeout: float
     checks: Sequence[str | Check]
     verify: bool
-    output: Any
+    output: TypeForm[Output] | None
+
+
+class RunOptions(Options[Output], total=False):
+    """With those that only a new run takes."""
+
+    follows: str | None
+    attachments: Sequence[Attachable]
 
 
 class Code(NamedTuple):
@@ -190,6 +239,19 @@ def identity_of(check: Check) -> str:
         return name_of(check)
     constants = [each for each in check.__code__.co_consts if isinstance(each, str | int | float)]
     return f"<lambda {zlib.crc32(ascii([constants, check.__code__.co_names]).encode()):08x}>"
+
+
+def _context(given: Any) -> msgspec.Raw:
+    try:
+        saved = typed.to_json(given)
+    except TypeError as error:
+        raise UsageError(
+            f"context is saved with the run, so it must be plain data ({error}). Give an id, and"
+            " look the rest up in the tool."
+        ) from error
+    if len(saved) > LONGEST_TEXT:
+        raise UsageError(f"context is over {LONGEST_TEXT:,} characters: give an id in its place.")
+    return msgspec.Raw(saved.encode())
 
 
 def _workspace(given: Any) -> str:

@@ -16,6 +16,10 @@ _PLAIN: dict[type[events.WorkerEvent], Move] = {
     events.Reclaimed: Move.BOOK,
     events.ApprovalDecided: Move.BOOK,
     events.CancelAsked: Move.BOOK,
+    events.FeeHeld: Move.USE_TOOL,
+    events.FeePaid: Move.BOOK,
+    events.CarriedOn: Move.RESTART,
+    events.FellBack: Move.WAIT,
     events.Noted: Move.TELL,
     events.Waiting: Move.WAIT,
     events.Compacted: Move.RESTART,
@@ -43,6 +47,8 @@ def made_by(
             return []  # The account is not a worker's.
         case events.ApprovalDecided() if state.approvals[event.approval].worker != event.worker:
             raise IllegalEvent(f"{event.approval} is not {event.worker}'s")
+        case events.FeePaid() if state.fees_held[event.hold].worker != event.worker:
+            raise IllegalEvent(f"{event.worker} has no hold {event.hold}")
         case events.WorkerEvent():
             worker = state.workers[event.worker]
             return [(worker, _move_of(worker, event, call))]
@@ -65,6 +71,8 @@ def _check_new(state: "RunState", jobs: list[events.Job]) -> None:
         raise IllegalEvent("a worker's name is taken")
     if any(job.parent and job.parent not in state.workers for job in jobs):
         raise IllegalEvent("a worker's parent is unknown")
+    if any(job.agent and job.agent not in state.settings.agents for job in jobs):
+        raise IllegalEvent("a worker's agent is unknown")
 
 
 def _move_of(

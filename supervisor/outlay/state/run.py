@@ -8,7 +8,7 @@ from outlay import events
 from outlay.guards.repeats import Changes, Repeats
 from outlay.money.ledger import RUN, Ledger, LedgerError
 from outlay.spec import format_1
-from outlay.spec.agents import WORKER_INSTRUCTIONS, Agent, Role, agents_for
+from outlay.spec.roles import WORKER_INSTRUCTIONS, CastAgent, Role, agents_for, cast
 from outlay.state import moves, phases
 from outlay.state.changed_files import ChangedFiles
 from outlay.state.phases import IllegalEvent
@@ -25,10 +25,13 @@ class RunState:
         self.started = started
         self.id, self.task, self.tenant = started.run_id, started.task, started.tenant
         self.budget, self.settings, self.tools = started.budget, started.settings, started.tools
+        self.attachments, self.earlier = started.attachments, started.earlier
         self.limits = events.limits_in(started)
         self.ledger = Ledger(self.limits.amount)
         self.calls_in_flight: dict[int, events.ModelCalled] = {}
         """By the name of their holds."""
+        self.fees_held: dict[int, events.FeeHeld] = {}
+        self.fallbacks: list[events.FellBack] = []
         self.agents = self._agents()
         self.workers: dict[str, WorkerState] = {}
         self.subtasks: list[str] = []
@@ -57,7 +60,7 @@ class RunState:
         self.tried: dict[str, events.Tried] = {}
         self.uncovered: str | None = None
         self._changes = Changes()
-        self.warned = False
+        self.warned = self.has_acted = False
         self.largest_loss: events.ModelReplied | None = None
         """Of the calls that were charged a worst case."""
         self.stopped_before: Result | None = None
@@ -96,6 +99,12 @@ class RunState:
         return None in self.unheard.values()
 
     @property
+    def wants_a_verdict(self) -> bool:
+        """A follow-up that only talks or reads is not worth one, unless that was asked for."""
+        only_talk = self.earlier and len(self.plan) == 1 and not self.has_acted
+        return self.settings.verify and ("verify" in self.settings.stated or not only_talk)
+
+    @property
     def stands_still(self) -> bool:
         """It was resumed after meeting a limit, and has got no further since."""
         if not self.stopped_before:
@@ -130,6 +139,7 @@ class RunState:
         match event:
             case events.ToolStarted() | events.ToolEnded() | events.Changed() | events.Undone():
                 self.files.apply(event)
+                self.has_acted |= isinstance(event, events.ToolStarted) and event.effect != "read"
             case events.Surveyed():
                 self.sandboxed, self.conventions = event.sandboxed, event.conventions
             case events.Tried():
@@ -148,6 +158,14 @@ class RunState:
                 self.calls_in_flight[event.seq] = event
             case events.ModelReplied():
                 self._replied(event)
+            case events.FeeHeld():
+                self.fees_held[event.seq] = event
+            case events.FeePaid():
+                del self.fees_held[event.hold]
+            case events.FellBack():
+                self.fallbacks.append(event)
+            case events.CarriedOn() if self.earlier and self.earlier.thread:
+                self.workers[event.worker].carry_on(self.earlier.thread, event)
             case events.Reopened():
                 for name in event.workers:
                     self.workers[name].reopen()
@@ -175,9 +193,9 @@ class RunState:
 
     def _account(self, event: events.AnyEvent) -> None:
         match event:
-            case events.ModelCalled():
+            case events.ModelCalled() | events.FeeHeld():
                 self.ledger.hold(event.worker, event.seq, event.held)
-            case events.ModelReplied():
+            case events.ModelReplied() | events.FeePaid():
                 self.ledger.settle(event.hold, event.cost, event.unconfirmed)
             case events.ToolStarted(counted=True):
                 self.ledger.spend(event.worker, _ONE_TOOL_CALL)
@@ -192,10 +210,15 @@ class RunState:
 
     def _hire(self, job: events.Job) -> None:
         self.ledger.open(job.id, job.parent or RUN)
-        agent, told = self.agents[job.role], self.instructions
-        self.workers[job.id] = WorkerState(job, agent, Repeats(self._changes), [*told], [*told])
+        agent, told, repeats = self._agent_for(job), self.instructions, Repeats(self._changes)
+        shown = self.attachments if agent.sees_attachments else ()
+        self.workers[job.id] = WorkerState(job, agent, repeats, [*told], [*told], shown)
 
-    def _agents(self) -> dict[Role, Agent]:
+    def _agent_for(self, job: events.Job) -> CastAgent:
+        usual = self.agents[job.role]
+        return cast(self.settings.agents[job.agent], usual) if job.agent else usual
+
+    def _agents(self) -> dict[Role, CastAgent]:
         instructions = WORKER_INSTRUCTIONS if self.started.limits else format_1.WORKER_INSTRUCTIONS
         return agents_for(self.settings, instructions)
 
@@ -243,7 +266,7 @@ class RunState:
         ended = self.ended
         had_finished = ended and not ended.parked and ended.result.status != "waiting"
         for worker in self.workers.values():
-            worker.agent = self.agents[worker.job.role]
+            worker.agent, worker.fallback = self._agent_for(worker.job), None
             if had_finished:  # A person has seen its result, and may have changed anything.
                 worker.repeats.forget()
         before = self.ended.result if self.ended else None

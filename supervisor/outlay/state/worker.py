@@ -1,17 +1,22 @@
 """What is known of one worker: its part of the fold over a run's events."""
 
+import hashlib
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
 from outlay import events
 from outlay.guards.repeats import Repeats
-from outlay.model.request import Block, Conversation, has_thinking, text_blocks, text_of
-from outlay.spec.agents import REPORT_BLOCKED, Agent
+from outlay.model.blocks import Block, attached_blocks, has_thinking, text_blocks, text_of
+from outlay.model.request import Conversation
 from outlay.spec.approvals import Decision
+from outlay.spec.roles import REPORT_BLOCKED, CastAgent
 from outlay.state.phases import Phase
 from outlay.state.setbacks import LoopWatch, Setbacks
+from outlay_protocol.attachments import Attachment
+from outlay_protocol.budget import NOTHING, Amount
 from outlay_protocol.envelope import OUTCOME_UNKNOWN, Envelope, decode_envelope, failure
 from outlay_protocol.messages import Effect
 from outlay_protocol.text import one_line, shorten
@@ -38,17 +43,29 @@ class OpenCall:
     decision: Decision | None = None
     result: str | None = None
     failed: bool = False
+    attachments: Sequence[Attachment] = ()
+
+    def as_result(self) -> Block:
+        content = self.result or _NOT_RUN
+        block: Block = {"type": "tool_result", "tool_use_id": self.id, "content": content}
+        if self.attachments:  # The API takes no picture in what is marked as an error.
+            return block | {"content": text_blocks([content]) + attached_blocks(self.attachments)}
+        return block | {"is_error": True} if self.failed or self.result is None else block
 
 
 @dataclass(eq=False)
 class WorkerState:
     job: events.Job
-    agent: Agent
+    agent: CastAgent
     repeats: Repeats
     instructions: list[str]
     """All that a person has told it. These survive a summary."""
     notes: list[str]
     """What it has yet to be told."""
+    attachments: Sequence[Attachment] = ()
+    fallback: str | None = None
+    spent_on: dict[str, Amount] = field(default_factory=dict)
+    """By model."""
     phase: Phase = Phase.HIRED
     brief: str | None = None
     inputs: str = ""
@@ -95,6 +112,10 @@ class WorkerState:
         return self.job.id
 
     @property
+    def model(self) -> str:
+        return self.fallback or self.agent.model
+
+    @property
     def unanswered(self) -> list[OpenCall]:
         return [call for call in self.calls.values() if call.result is None]
 
@@ -109,12 +130,21 @@ class WorkerState:
 
     def user_turn(self, texts: list[str]) -> list[Block]:
         """A result for every call of the last reply, in order, and then `texts`."""
-        results = [
-            {"type": "tool_result", "tool_use_id": call.id, "content": call.result or _NOT_RUN}
-            | ({"is_error": True} if call.failed or call.result is None else {})
-            for call in self.calls.values()
-        ]
-        return results + text_blocks(texts)
+        results = [call.as_result() for call in self.calls.values()]
+        is_first = not (self.exchanges and self.conversation.messages)
+        return results + (self.first_turn(texts) if is_first else text_blocks(texts))
+
+    def first_turn(self, texts: list[str]) -> list[Block]:
+        return attached_blocks(self.attachments) + text_blocks(texts)
+
+    def carry_on(self, thread: events.Thread, event: events.CarriedOn) -> None:
+        old, self.seen = thread.conversation, dict(thread.seen)
+        self.conversation = old.copy() if event.same_preamble else old.without_thinking()
+        self.calls = {
+            name: OpenCall(name, "", "{}", result=r) for name, r in thread.results.items()
+        }
+        self.notes[:0] = [*thread.news, event.text]
+        self.cached_at = thread.cached_at
 
     def tell(self, instruction: str) -> None:
         self.instructions.append(instruction)
@@ -151,6 +181,8 @@ class WorkerState:
                 self.inputs = event.inputs
             case events.Noted():
                 self._noted(event)
+            case events.FellBack():
+                self.fallback = event.model
             case events.Waiting():
                 self.activity = f"waiting for {_WAITS.get(event.on, event.on)}"
                 self.outage = event.reason or self.outage
@@ -193,6 +225,8 @@ class WorkerState:
         # An attempt that was cut off before any word came says nothing about the server.
         if purpose != "renewal" and (event.retryable or event.content or not event.error):
             self.outage = event.error if event.retryable else None
+        if event.cost:
+            self.spent_on[hold.model] = self.spent_on.get(hold.model, NOTHING) + event.cost
         if purpose == "summary":
             self.summary_tried_in = self.exchanges
         if event.usage.prompt > event.usage.input:
@@ -219,7 +253,7 @@ class WorkerState:
         if event.budget_told is not None:
             self.budget_told = event.budget_told
         user = self.user_turn(event.sent)
-        self.conversation.append(user, event.content, event.usage, event.cost.tokens)
+        self.conversation.append(user, event.content, event.usage, event.cost.tokens, hold.model)
         del self.notes[: event.notes_read]
         self.exchanges += 1
         self.calls = {
@@ -244,6 +278,7 @@ class WorkerState:
     def _answered(self, call: OpenCall, event: events.ToolEnded) -> None:
         envelope = decode_envelope(event.result)
         call.result, call.failed = event.result, envelope.status != "success"
+        call.attachments = event.attachments
         self.seen |= event.seen
         retry_at = None if event.retry_after is None else event.elapsed + event.retry_after
         self.repeats.answered(call.tool, call.fingerprint, envelope, retry_at)
@@ -254,7 +289,10 @@ class WorkerState:
         found = substance(envelope)
         if event.watched:
             arguments = msgspec.json.decode(call.arguments)
-            self.loops.observe(call.tool, arguments, found, call.failed, self.exchanges)
+            shown = found
+            if event.attachments:  # Two pictures may differ, though what is said of them doesn't.
+                shown += hashlib.sha256(events.encode(event.attachments)).hexdigest()
+            self.loops.observe(call.tool, arguments, shown, call.failed, self.exchanges)
         if call.tool == REPORT_BLOCKED and not call.failed:
             self.blocked_by = call.arguments
         if call.tool != self.agent.ends_by:

@@ -1,6 +1,7 @@
 """The record of every run, which any process may read and one at a time may add to."""
 
 import sqlite3
+import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
@@ -8,11 +9,13 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import msgspec
+from typing_extensions import TypeForm
 
 from outlay.errors import Conflict, JournalError, UnknownRun
 from outlay.events import AnyEvent, RunStarted, decode
 from outlay.model.redaction import Redactor
 from outlay.snapshots.archive import Snapshots
+from outlay.spec.outputs import saved_type
 from outlay.state.run import RunState
 from outlay.store import pruning, tenant_limits
 from outlay.store.database import Database
@@ -23,8 +26,9 @@ from outlay.store.tenants import Tenants
 from outlay.store.tokens import Tokens
 from outlay_protocol.budget import NANO
 from outlay_protocol.errors import UsageError
-from outlay_protocol.result import Result, Status, StopReason
+from outlay_protocol.result import Output, Result, Status, StopReason
 from outlay_protocol.text import one_line
+from outlay_workers import typed
 from outlay_workers.files.credentials import outlay_home
 
 MEMORY = ":memory:"
@@ -113,6 +117,20 @@ class Journal:
         found = await self._records("tenant = ? AND idempotency_key = ?", (tenant, key))
         return found[0] if found else None
 
+    async def with_keys_from(self, tenant: str, start: str) -> dict[str, RunRecord]:
+        """By idempotency key, the runs whose key has this start."""
+        start = self.redactor.text(start)
+
+        def select(connection: sqlite3.Connection) -> dict[str, RunRecord]:
+            rows = connection.execute(
+                f"SELECT idempotency_key, {_COLUMNS} FROM runs"
+                " WHERE tenant = ? AND idempotency_key BETWEEN ? AND ?",
+                (tenant, start, start + chr(sys.maxunicode)),
+            )
+            return {key: self._record(*row) for key, *row in rows}
+
+        return await self._owners.after_burying(select)
+
     async def resumable(self, service: str) -> list[RunRecord]:
         """The service's runs that were cut short, or whose wait for a person is over."""
         return await self._records(
@@ -122,8 +140,26 @@ class Journal:
             (service, time.time()),
         )
 
-    async def result(self, run_id: str) -> Result | None:
-        """None until the run has ended."""
+    async def result(
+        self, run_id: str, output: TypeForm[Output] | None = None
+    ) -> Result[Output] | None:
+        """None until the run has ended. Its `output` has the type that is given, or else the run's
+        own if this process has that, or else is plain JSON.
+        """
+        result = await self._stored_result(run_id)
+        if not result or result.output is None:
+            return result
+        if not (kind := output):
+            [started] = await self.page(run_id, 0, 1)
+            assert isinstance(started, RunStarted)
+            kind = saved_type(started.settings.output_schema or {}, started.settings.output_name)
+        try:
+            value = typed.from_json(msgspec.json.encode(result.output).decode(), kind)
+        except msgspec.DecodeError as error:
+            raise UsageError(f"The answer of run {run_id} has another type: {error}") from error
+        return msgspec.structs.replace(result, output=value)
+
+    async def _stored_result(self, run_id: str) -> Result | None:
         row = await self._database.read(
             lambda c: c.execute("SELECT result FROM runs WHERE id = ?", (run_id,)).fetchone()
         )
@@ -164,7 +200,8 @@ class Journal:
             with _intact(run_id, f"Event {event.seq}"):
                 state.apply(event)
         # A result is stored with the event that ends the run.
-        if not state.ended and await self.result(run_id) and not await self.page(run_id, state.seq):
+        unended = not state.ended and await self._stored_result(run_id)
+        if unended and not await self.page(run_id, state.seq):
             raise _damaged(run_id, f"Event {state.seq + 1}", "it is missing")
         return state
 
@@ -190,9 +227,9 @@ class Journal:
         log = RunLog(self._database, self._owners, run, tenant, started.seq)
 
         def insert(connection: sqlite3.Connection) -> None:
-            query = "SELECT 1 FROM runs WHERE tenant = ? AND idempotency_key = ?"
-            if connection.execute(query, (tenant, key)).fetchone():
-                raise Conflict("A run was already started with this idempotency key.")
+            query = "SELECT id FROM runs WHERE tenant = ? AND idempotency_key = ?"
+            for (first,) in connection.execute(query, (tenant, key)):
+                raise Conflict(f"Run {first} was already started with this idempotency key.", first)
             sharing = bool(started.settings.nats)
             found = tenant_limits.admit(connection, self._owners, tenant, new=True, sharing=sharing)
             log.tenant_is_capped = found.usd is not None
@@ -270,7 +307,7 @@ class Journal:
 
 
 def _running(run_id: str) -> Conflict:
-    return Conflict(f"Run {run_id} is running already: wait for it, or cancel it.")
+    return Conflict(f"Run {run_id} is running already: wait for it, or cancel it.", run_id)
 
 
 def _damaged(run_id: str, what: str, cause: str) -> JournalError:

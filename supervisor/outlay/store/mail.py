@@ -57,7 +57,7 @@ class Mail:
                     f"No request {approval!r} awaits a decision: see `outlay approvals`."
                 )
             if decision.approved and row[1] <= time.time():
-                raise Conflict(f"The request {approval} has expired, and so is denied.")
+                raise Conflict(f"The request {approval} has expired, and so is denied.", row[0])
             connection.execute("UPDATE approvals SET decided = 1 WHERE id = ?", (approval,))
             self._post(connection, row[0], Decide(approval, decision))
             return str(row[0])

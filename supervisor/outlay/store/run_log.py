@@ -93,11 +93,11 @@ def insert_events(
 
 def _derive(connection: sqlite3.Connection, run: str, tenant: str, event: events.AnyEvent) -> None:
     match event:
-        case events.ModelCalled(reserved=str(reserved)):
+        case events.ModelCalled(reserved=str(reserved)) | events.FeeHeld(reserved=str(reserved)):
             holds.take_up(connection, run, reserved, str(event.seq), event.held.nano_usd)
-        case events.ModelCalled():
+        case events.ModelCalled() | events.FeeHeld():
             holds.place(connection, tenant, run, str(event.seq), event.held.nano_usd, sent=True)
-        case events.ModelReplied():
+        case events.ModelReplied() | events.FeePaid():
             holds.settle(connection, run, str(event.hold), event.cost.nano_usd)
         case events.ApprovalRequested(request=request):
             connection.execute(

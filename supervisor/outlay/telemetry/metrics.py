@@ -14,7 +14,9 @@ _log = logging.getLogger("outlay")
 class Metrics:
     def __init__(self, meter: Meter) -> None:
         counter = meter.create_counter
-        self._cost = counter("outlay.cost", "USD", "What model calls cost, worst cases included")
+        self._cost = counter(
+            "outlay.cost", "USD", "What models and tools cost, worst cases included"
+        )
         self._tokens = counter("outlay.tokens", "{token}", "Input, cached or not, and output")
         self._turns = counter("outlay.turns", "{turn}", "Model calls that may have been billed")
         self._kills = counter("outlay.kills", "{worker}", "Workers killed or lost")
@@ -29,6 +31,8 @@ class Metrics:
                 self._cost.add(cost.usd, tenant)
                 self._tokens.add(cost.tokens, tenant)
                 self._turns.add(1, tenant)
+            case events.FeePaid(cost=cost):
+                self._cost.add(cost.usd, tenant)
             case events.ToolEnded() if event.result.startswith(
                 '{"status":"duplicate_call_blocked"'
             ):

@@ -12,7 +12,7 @@ from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
 from outlay import events
-from outlay.model.request import text_of
+from outlay.model.blocks import text_of
 from outlay.money.ledger import Account
 from outlay.state.run import RunState
 from outlay_protocol.budget import NANO, NOTHING, Amount
@@ -57,6 +57,8 @@ class RunTrace:
         self._chats: dict[str, Span] = {}
         self._tools: dict[tuple[str, str], Span] = {}
         root.set_attributes({"outlay.run.id": state.id, "outlay.tenant": state.tenant})
+        if state.earlier:
+            root.set_attribute("outlay.run.follows", state.earlier.run_id)
 
     def __call__(self, event: events.AnyEvent) -> None:
         match event:
@@ -83,6 +85,11 @@ class RunTrace:
                 self._worker(event.worker).add_event("kill", {"outlay.reason": reason})
             case events.Noted(kind="stuck" | "rejected"):
                 self._worker(event.worker).add_event(event.kind)
+            case events.FellBack():
+                why = {"gen_ai.request.model": event.model, "outlay.reason": event.reason}
+                self._worker(event.worker).add_event("fallback", why)
+            case events.FeePaid():
+                self._worker(event.worker).add_event("fee", {"outlay.cost.usd": event.cost.usd})
             case events.Compacted():
                 self._worker(event.worker).add_event("compact", {"outlay.reason": event.reason})
             case events.ApprovalRequested(request=request):
@@ -120,7 +127,7 @@ class RunTrace:
                 "gen_ai.operation.name": operation,
                 "gen_ai.agent.name": agent,
                 "outlay.role": job.role,
-            }
+            } | ({"outlay.agent": job.agent} if job.agent else {})
             self._workers[name] = self._child(parent, f"{operation} {agent}", attributes)
         return self._workers[name]
 

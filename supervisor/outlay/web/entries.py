@@ -12,7 +12,7 @@ import msgspec
 
 from outlay import events
 from outlay.engine.books.stops import EXPLANATIONS
-from outlay.model.request import text_of
+from outlay.model.blocks import text_of
 from outlay.state.worker import substance
 from outlay.telemetry.providers import trace_link
 from outlay_protocol.budget import Amount, Limits

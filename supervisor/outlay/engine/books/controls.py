@@ -10,6 +10,7 @@ from outlay import events
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
 from outlay.spec.commands import Cancel, Command, Decide, Steer
+from outlay_protocol.pulse import Pulse
 
 _Scopes = dict[str, anyio.CancelScope]
 
@@ -17,11 +18,15 @@ _Scopes = dict[str, anyio.CancelScope]
 class Controls:
     def __init__(self, recorder: Recorder, *, attended: bool) -> None:
         """A run that is not `attended` has nobody to ask, and parks when it needs a person."""
-        self._recorder, self._state, self._attended = recorder, recorder.state, attended
+        self._recorder, self._state, self.attended = recorder, recorder.state, attended
         self.scope = anyio.CancelScope()
         """Around all of the run's work."""
         self.halted: Stop | None = None
-        self.parked = self.paused = False
+        self.parked = self.paused = self.stalled = False
+        self.stall_changed = Pulse()
+        self.left_for_later: set[str] = set()
+        """The requests that the approver will not answer."""
+        self._queued = False
         self.finishing = False
         """Its answer is settled, so an instruction would be too late."""
         self.collect_mail: Callable[[], Awaitable[None]] = anyio.lowlevel.checkpoint
@@ -41,14 +46,33 @@ class Controls:
         self._recorder.clock.set_stopped("paused", paused)
         self._recorder.changed.send()
 
-    async def until_unpaused(self) -> None:
-        await self._recorder.changed.until(lambda: not self.paused)
+    def set_queued(self, queued: bool) -> None:
+        self._queued = queued
+        self._recorder.clock.set_stopped("queued", queued)
+        self._recorder.changed.send()
+
+    @property
+    def held_back(self) -> bool:
+        return self.paused or self._queued
+
+    async def until_let_go(self) -> None:
+        await self._recorder.changed.until(lambda: not self.held_back)
 
     def set_stalled(self, stalled: bool) -> None:
         """It is stalled when only a person can move it on."""
         self._recorder.clock.set_stopped("person", stalled)
-        if stalled and not self._attended:
+        self.stalled = stalled
+        self.stall_changed.send()
+        if stalled and not self._expects_a_decision:
             self.halt(Stop("approval"))
+
+    @property
+    def _expects_a_decision(self) -> bool:
+        state = self._state
+        awaited = {
+            name for name, e in state.approvals.items() if not state.workers[e.worker].outcome
+        }
+        return self.attended and bool(awaited - self.left_for_later)
 
     def hears(self, command: Command) -> bool:
         """If not, the command stays in the journal until the run is resumed."""
@@ -73,7 +97,7 @@ class Controls:
             case Decide(approval, decision) if approval in self._state.approvals:
                 asker = self._state.approvals[approval].worker
                 emit(events.ApprovalDecided(asker, approval, decision))
-                self._recorder.clock.set_stopped("person", False)
+                self.set_stalled(False)
 
     def cancellable(self, worker: str) -> AbstractContextManager[anyio.CancelScope]:
         """A scope that a cancel of this worker ends."""

@@ -84,7 +84,7 @@ class Hold:
         self._promise = promise
         self._shared_as: str | None = None
         self._reserved_as: str | None = None
-        self._call: events.ModelCalled | None = None
+        self._call: events.Held | None = None
         self._cost: Amount | None = None
 
     async def reserve(self, least: int, most: int) -> Grant:
@@ -105,7 +105,7 @@ class Hold:
         self._meter.cap_left = math.inf if grant.unspent is None else grant.unspent
         return grant
 
-    async def place(self, call: events.ModelCalled) -> bool:
+    async def place(self, call: events.Held) -> bool:
         """Put the hold on record. False if the call may not leave: a cap has just been set."""
         call.reserved, self._reserved_as = self._reserved_as, None
         self._promise.close()
@@ -114,16 +114,12 @@ class Hold:
         await anyio.lowlevel.checkpoint_if_cancelled()
         return bool(call.reserved) or not self._recorder.log.tenant_is_capped
 
-    def settle(self, reply: events.ModelReplied) -> None:
+    def settle(self, reply: events.Settled) -> None:
         self._recorder.emit(reply)
         self._cost = cost = reply.cost
         self._meter.cap_left -= cost.nano_usd
-        if self._call and (part := (held := self._call.held).lacks(cost)):
-            self._meter.overrun = (
-                f"The server reported more {part} than the most that the call should have cost"
-                f" (${cost.usd:.4f} and {cost.tokens} tokens against ${held.usd:.4f} and"
-                f" {held.tokens}), so the budget can't be kept: check the server."
-            )
+        if self._call and self._call.held.lacks(cost):
+            self._meter.overrun = _overrun(self._call, cost)
 
     def close(self) -> None:
         """A hold that was placed and never settled is charged in full."""
@@ -143,9 +139,27 @@ class Hold:
 
 def forfeit_holds(recorder: Recorder) -> None:
     """Charge in full each hold that a crash left open."""
-    for call in list(recorder.state.calls_in_flight.values()):
+    state = recorder.state
+    still_open: list[events.Held] = [*state.calls_in_flight.values(), *state.fees_held.values()]
+    for call in still_open:
         recorder.emit(_lost(call, "The supervisor stopped before the reply was recorded."))
 
 
-def _lost(call: events.ModelCalled, why: str) -> events.ModelReplied:
+def _overrun(call: events.Held, cost: Amount) -> str:
+    held = call.held
+    if isinstance(call, events.FeeHeld):
+        return (
+            f"{', '.join(dict.fromkeys(call.tools))} charged ${cost.usd:g} where at most"
+            f" ${held.usd:g} was held, so the budget can't be kept: raise its max_usd."
+        )
+    return (
+        f"The server reported more {held.lacks(cost)} than the most that the call should have cost"
+        f" (${cost.usd:.4f} and {cost.tokens} tokens against ${held.usd:.4f} and"
+        f" {held.tokens}), so the budget can't be kept: check the server."
+    )
+
+
+def _lost(call: events.Held, why: str) -> events.Settled:
+    if isinstance(call, events.FeeHeld):
+        return events.FeePaid(call.worker, call.seq, call.held, call.held.nano_usd)
     return events.ModelReplied(call.worker, call.seq, call.held, call.held.nano_usd, error=why)

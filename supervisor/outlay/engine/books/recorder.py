@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from outlay import events
 from outlay.engine.books.clock import Clock
+from outlay.engine.books.draft import Draft
 from outlay.model.redaction import Redactor
 from outlay.money.caps import WARN_AT
 from outlay.state.run import RunState
@@ -33,6 +34,7 @@ class Recorder:
         self.redactor, self._listeners, self._on_change = redactor, listeners, on_change
         self.changed = Pulse()
         self.committed = Pulse()
+        self.draft = Draft(redactor)
 
     def emit(self, event: E) -> E:
         """Returns the event as the run has it, with any key in it masked."""
@@ -45,9 +47,10 @@ class Recorder:
                 listener(event)
             except Exception:
                 _log.exception("Telemetry failed on a %s event", event.type)
+        self.draft.hear(event)
         self.changed.send()
         self._on_change(self)
-        if isinstance(event, events.ModelReplied) and not self.state.warned:
+        if isinstance(event, events.Settled) and not self.state.warned:
             self._warn_if_near_limit()
         return event
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from outlay.engine.books.controls import Controls
 from outlay.engine.books.meter import Meter, SharedCaps
@@ -38,6 +38,8 @@ class Services:
     gateway: "Gateway"
     processes: ProcessSource
     host_tools: Mapping[str, AnyTool]
+    context_types: Mapping[str, Any]
+    """By tool, for those that ask for a type."""
     mail: Mail
     snapshots: Snapshots
     approver: Approver | None
@@ -54,7 +56,7 @@ def conductor_for(recorder: Recorder, services: Services, code: Code) -> Conduct
     treasury = Treasury(recorder, meter, controls.set_stalled)
 
     toolkit = Toolkit(state, services.host_tools)
-    approvals = Approvals(recorder, treasury, services.mail, services.approver)
+    approvals = Approvals(recorder, treasury, controls, services.mail, services.approver)
     history = History(recorder, services.snapshots, watching=toolkit.works_on_files)
     crew = Crew(
         gateway,

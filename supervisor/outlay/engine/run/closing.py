@@ -61,8 +61,10 @@ class Closing:
         """An instruction that came too late for the answer is carried out as a repair."""
         state = self._state
         answer = ending.answer = ending.answer or prompts.results(state.plan)
+        agent = state.plan[0].job.agent if len(state.plan) == 1 else None
         for attempt in itertools.count(1):
-            job = events.Job(id=self._name("repair", attempt), role="repair", goal=state.task)
+            name = self._name("repair", attempt)
+            job = events.Job(id=name, role="repair", goal=state.task, agent=agent)
             verifier, fault = self._name("verifier", attempt), None
             if job.id not in state.workers and not state.has_unheard_instruction:
                 ending.verified, reason = await self._verification.verify_answer(answer, verifier)
@@ -71,6 +73,7 @@ class Closing:
                 if ending.verified is False:
                     fault = reason
                 elif not state.has_unheard_instruction:
+                    ending.output = self._verification.output_in(answer)
                     return
             dismiss(self._recorder, verifier)
             # Each instruction may have taken a repair of its own.

@@ -16,6 +16,7 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal, Stop
 from outlay.engine.run.closing import Closing
 from outlay.engine.run.outcome import Ending, finish
+from outlay.engine.run.place import place_in
 from outlay.engine.run.planning import Planning
 from outlay.engine.run.subtasks import Subtasks
 from outlay.engine.run.survey import Survey
@@ -49,14 +50,9 @@ class Conductor:
                 async with task_group() as group:
                     group.start_soon(recorder.clock.keep_time)
                     await anyio.sleep(start_after)
-                    await queue.acquire(holder)
-                    try:
-                        recorder.clock.set_stopped("queued", False)
-                        async with self.history:
-                            await self._perform(ending)
-                            ending.reached = controls.finishing = True
-                    finally:
-                        queue.release(holder)
+                    async with place_in(queue, holder, controls), self.history:
+                        await self._perform(ending)
+                        ending.reached = controls.finishing = True
                     group.cancel_scope.cancel()
             if controls.scope.cancelled_caught or not ending.reached:
                 ending.stop = controls.halted

@@ -18,7 +18,16 @@ from outlay.guards.test_files import tests_among
 from outlay.money.ledger import Account
 from outlay.state.run import INSTRUCTION, RunState
 from outlay_protocol.budget import NANO, NOTHING
-from outlay_protocol.result import LIMITS, Quantity, Result, Shortfall, Spent, Status, SubtaskResult
+from outlay_protocol.result import (
+    LIMITS,
+    ModelUse,
+    Quantity,
+    Result,
+    Shortfall,
+    Spent,
+    Status,
+    SubtaskResult,
+)
 from outlay_protocol.text import one_line
 
 
@@ -32,6 +41,8 @@ class Ending:
     reached: bool = False
     """The run came to its end by itself."""
     closing_failure: str | None = None
+    output: Any = None
+    """The typed answer, as plain JSON."""
 
 
 async def finish(recorder: Recorder, ending: Ending, *, parked: bool = False) -> Result:
@@ -104,6 +115,12 @@ def _result(state: RunState, ending: Ending, seconds: float) -> Result:
         spent=_spent(state.ledger.run, seconds),
         verifying=Quantity.of(sum((state.ledger[w.id].spent for w in state.verifiers), NOTHING)),
         subtasks=[_subtask(state, ended) for ended in parts.values()],
+        models=[
+            ModelUse(worker.id, model, Quantity.of(spent))
+            for worker in state.workers.values()
+            for model, spent in worker.spent_on.items()
+        ],
+        output=None if stop else ending.output,
         error=error,
         changed_files=state.files.names,
         unfinished=unfinished,
@@ -163,6 +180,11 @@ def _warnings(state: RunState, ending: Ending) -> list[str]:
         if verdict.passed is None:
             about = subject or "the answer"
             warnings.append(f"The verifier gave no verdict on {about}. {verdict.reason}")
+    for worker, model, reason in dict.fromkeys(
+        (e.worker, e.model, e.reason) for e in state.fallbacks
+    ):
+        why = "its model was not answering" if reason == "outage" else "the money was running out"
+        warnings.append(f"{worker} went on with {model}, because {why}.")
     checks = state.settings.checks
     unvouched = (checks or state.settings.python_checks) and not (ending.stop or ending.verified)
     if unvouched and (tests := one_line(", ".join(tests_among(state.files.names, checks)), 300)):

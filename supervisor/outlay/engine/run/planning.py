@@ -19,7 +19,7 @@ from outlay_protocol.result import LIMITS
 
 WHOLE_TASK = "main"
 MOST_REPLANS = 2
-_SUBMIT_PLAN = own_tools.plan_submission((), ())
+_SUBMIT_PLAN = own_tools.plan_submission((), (), ())
 
 
 class Planning:
@@ -40,7 +40,7 @@ class Planning:
         if isinstance(plan, str):
             dropped = plan
         if not isinstance(plan, Plan):
-            plan = await self._accepted_as_it_is(Plan([Subtask(WHOLE_TASK, self._state.task)]))
+            plan = await self._accepted_as_it_is(Plan([self._whole_task()]))
         elif plan is given:
             plan = await self._accepted_as_it_is(plan)
         self._emit(events.Planned(_jobs(plan), notes=plan.notes, dropped=dropped))
@@ -61,6 +61,13 @@ class Planning:
         plan = msgspec.json.encode(Plan(subtasks, self._state.plan_notes))
         return msgspec.json.format(plan).decode()
 
+    def _whole_task(self) -> Subtask:
+        state = self._state
+        agent = state.earlier and state.earlier.thread and state.earlier.thread.agent
+        return Subtask(
+            WHOLE_TASK, state.task, agent=agent if agent in state.settings.agents else None
+        )
+
     async def _ask_planner(self) -> Plan | str:
         """The plan, or why there is none."""
         state, reviewed = self._state, list[Plan]()
@@ -72,9 +79,10 @@ class Planning:
             return None
 
         name = "(planner)" if not state.plans else f"(planner {state.plans + 1})"
+        files, roster = await self._toolkit.listing(), prompts.roster(state, self._tariffs)
         outcome = await self._crew.consult(
             events.Job(id=name, role="planner", goal="Plan the task"),
-            prompts.planner_brief(state, self._toolkit.offered, await self._toolkit.listing()),
+            prompts.planner_brief(state, self._toolkit.offered, files, roster),
             state.ledger.run.free.scaled(policy.PLANNER_SHARE),
             review,
         )
@@ -85,7 +93,7 @@ class Planning:
         if outcome.status == "completed":
             return reviewed[-1] if reviewed else _read(outcome.answer)
         written = submission(_SUBMIT_PLAN, state.workers[name])
-        if written and not (plan := _plan(**written)).fault(self._toolkit.names):
+        if written and not self._fault(plan := _plan(**written)):
             return await self._accepted_as_it_is(plan)
         over = outcome.stop_reason in LIMITS and not outcome.error
         return "Its share of the budget was too small." if over else why_it_stopped(outcome)
@@ -109,9 +117,12 @@ class Planning:
             return verdict
         if not isinstance(verdict, Plan):
             raise Fatal(f"A plan reviewer returns a plan or a comment, not {verdict!r}.")
-        if fault := verdict.fault(self._toolkit.names, state.subtasks):
+        if fault := self._fault(verdict):
             raise Fatal(f"The edited plan can't be run: {fault}.")
         return verdict
+
+    def _fault(self, plan: Plan) -> str | None:
+        return plan.fault(self._toolkit.names, self._state.subtasks, self._state.settings.agents)
 
 
 def _read(arguments: str) -> Plan:

@@ -2,21 +2,28 @@
 
 import os
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from outlay.engine.run.assembly import Services
 from outlay.engine.worker.own_tools import delegate
 from outlay.engine.worker.toolkit import is_built_in
 from outlay.guards.permissions import SHELL, Permissions
-from outlay.model.request import Conversation, Preamble, Request, text_blocks
+from outlay.model.blocks import attached_blocks, text_blocks
+from outlay.model.request import Conversation, Preamble, Request
 from outlay.money import policy
 from outlay.money.limits import limits_of
-from outlay.spec.agents import agents_for
 from outlay.spec.plan import Plan
+from outlay.spec.roles import agents_for
 from outlay.spec.settings import Code, Settings, identity_of, name_of
+from outlay_protocol.attachments import Attachment
 from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
+from outlay_workers import typed
 from outlay_workers.sandbox import bubblewrap
 from outlay_workers.sandbox.mounts import exposed_paths
 
@@ -26,13 +33,22 @@ _BRIEF_AND_NOTES = 200
 def check_settings(
     settings: Settings, tools: list[ToolSpec], services: Services, code: Code
 ) -> None:
-    for agent in agents_for(settings).values():
-        services.gateway.tariffs(settings.price_of)(agent.model)
+    for model in settings.models:
+        services.gateway.tariffs(settings.price_of)(model)
     permissions = Permissions(settings)
     permissions.require_known([*(tool.name for tool in tools), delegate.name])
     offered = [tool.name for tool in permissions.offered([*tools, delegate.spec])]
-    if isinstance(settings.plan, Plan) and (fault := settings.plan.fault(offered)):
+    if isinstance(settings.plan, Plan) and (
+        fault := settings.plan.fault(offered, (), settings.agents)
+    ):
         raise UsageError(f"The plan can't be run: {fault}.")
+    known = [*(tool.name for tool in tools), delegate.name]
+    for name, agent in settings.agents.items():
+        for tool in {*(agent.tools or ())} - {*known}:
+            raise UsageError(
+                f"The agent {name} has {tool!r}, but the tools are: {', '.join(known)}."
+            )
+    _check_context(settings, {n: k for n, k in services.context_types.items() if n in offered})
     if any(not command.strip() for command in settings.checks):
         raise UsageError("A check is empty: give the command to run.")
     if settings.review_plan and not services.plan_reviewer:
@@ -44,8 +60,17 @@ def check_settings(
     if missing := Counter(settings.python_checks) - brought:
         names = ", ".join(missing.elements())
         raise UsageError(f"This run has Python checks ({names}): resume it with them in checks=.")
-    if settings.output_schema and not (code.output or settings.plan_only):
-        raise UsageError("This run has a typed answer: resume it from Python with output=.")
+
+
+def _check_context(settings: Settings, types: Mapping[str, Any]) -> None:
+    for tool, kind in types.items():
+        try:
+            typed.from_json(msgspec.json.encode(settings.context).decode(), kind)
+        except (msgspec.DecodeError, TypeError) as error:
+            name = getattr(kind, "__name__", kind)
+            raise UsageError(
+                f"The tool {tool} needs context= of the type {name}: {error}"
+            ) from error
 
 
 def check_sandbox(settings: Settings, tools: list[ToolSpec]) -> None:
@@ -59,10 +84,10 @@ def check_sandbox(settings: Settings, tools: list[ToolSpec]) -> None:
             raise UsageError(f"Can't expose {entry}: that variable is not set.")
         if not all(map(os.path.exists, exposed_paths([entry], workspace))):
             raise UsageError(f"Can't expose {entry}: there is nothing there.")
-        for place in (
-            each for each in exposed_paths([entry], workspace) if workspace in each.parents
-        ):
-            if not (target := place.resolve()).is_relative_to(workspace):
+        for place in exposed_paths([entry], workspace):
+            if workspace in place.parents and not (target := place.resolve()).is_relative_to(
+                workspace
+            ):
                 raise UsageError(f"Can't expose {entry}, which is a link: give path:{target}.")
     try:
         if bwrap := bubblewrap.find_bubblewrap(workspace):
@@ -72,21 +97,33 @@ def check_sandbox(settings: Settings, tools: list[ToolSpec]) -> None:
 
 
 def limits(budget: Budget, settings: Settings, services: Services) -> Limits:
-    models = {agent.model for agent in agents_for(settings).values()}
-    return limits_of(budget, map(services.gateway.tariffs(settings.price_of), models))
+    return limits_of(budget, map(services.gateway.tariffs(settings.price_of), settings.models))
 
 
-def check_budget(
-    task: str, limits: Limits, settings: Settings, tools: list[ToolSpec], services: Services
-) -> None:
-    """The budget must buy at least one call of a worker that takes the whole task."""
+def least_budget(
+    task: str,
+    attachments: Sequence[Attachment],
+    settings: Settings,
+    tools: list[ToolSpec],
+    services: Services,
+    output: int = policy.LEAST_OUTPUT,
+) -> Amount:
+    """That buys one call of a worker that takes the whole task."""
     agent, offered = agents_for(settings)["worker"], Permissions(settings).offered(tools)
-    model = agent.model
-    preamble = Preamble(model, agent.instructions, offered + [delegate.spec] * settings.delegate)
-    prompt = Request(preamble, Conversation(), text_blocks([task])).most_input + _BRIEF_AND_NOTES
-    tariff = services.gateway.tariffs(settings.price_of)(model)
-    cost = tariff.worst(prompt, policy.LEAST_OUTPUT, caching=True)
-    least = Amount(cost, prompt + policy.LEAST_OUTPUT).scaled(1 / (1 - policy.LARGEST_RESERVE))
+    offered += [delegate.spec] * settings.delegate
+    user = attached_blocks(attachments) + text_blocks([task])
+    request = Request(Preamble(agent.model, agent.instructions, offered), Conversation(), user)
+    prompt, tariffs = (
+        request.most_input + _BRIEF_AND_NOTES,
+        services.gateway.tariffs(settings.price_of),
+    )
+    models = agent.model, *settings.fallback
+    cost = min(tariffs(model).worst(prompt, output, caching=True) for model in models)
+    return Amount(cost, prompt + output).scaled(1 / (1 - policy.LARGEST_RESERVE))
+
+
+def check_budget(limits: Limits, least: Amount, settings: Settings) -> None:
     if part := limits.amount.lacks(least):
+        model = settings.worker_model or settings.model
         needed = f"--usd {least.usd + 0.0005:.3f}" if part == "usd" else f"--tokens {least.tokens}"
         raise UsageError(f"The budget doesn't cover one call of {model}: give at least {needed}.")

@@ -106,7 +106,8 @@ def _status(worker: WorkerState) -> str | None:
 def _preambles(settings: Settings, tools: list[ToolSpec]) -> object:
     """What shapes the tool list, or binds the thinking, in a conversation."""
     offered = Permissions(settings).offered([*tools, *[delegate.spec] * settings.delegate])
-    return settings.model, settings.worker_model, [tool.name for tool in offered]
+    told = settings.instructions, settings.agents
+    return settings.model, settings.worker_model, told, [tool.name for tool in offered]
 
 
 def _changed_tools(before: list[ToolSpec], after: list[ToolSpec]) -> list[str]:

@@ -10,7 +10,7 @@ from outlay.state.worker import WorkerState
 from outlay_protocol.budget import NOTHING, PARTS, Amount, Limits
 from outlay_protocol.result import LIMITS, StopReason
 
-_PRICE_SETTINGS = ("model", "worker_model", "prices", "effort")
+_PRICE_SETTINGS = ("model", "worker_model", "prices", "effort", "agents", "fallback")
 
 
 def with_what_is_left(state: RunState, pool: Amount) -> list[WorkerState]:
@@ -77,7 +77,7 @@ def cut_off_at_the_end(state: RunState) -> WorkerState | None:
     """The repair worker that a limit or an error stopped, if that is what ended the run."""
     for last in state.children(None)[-1:]:
         reason = last.outcome.stop_reason if last.outcome else "error"
-        repairs = last.id not in state.subtasks and last.agent.tools == "all"
+        repairs = last.id not in state.subtasks and last.agent.reach == "all"
         if repairs and reason in (*LIMITS, "error", "blocked"):
             return last
     return None

@@ -8,13 +8,13 @@ from outlay.engine.books.ending import end_worker
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import NotStarted, Stop
 from outlay.engine.books.treasury import Treasury
-from outlay.engine.run import reopening
+from outlay.engine.run import follow_up, reopening
 from outlay.engine.run.reserve import reserve_for
 from outlay.engine.run.verification import Verification
 from outlay.engine.worker import prompts
 from outlay.engine.worker.crew import Crew
 from outlay.engine.worker.loop import Review
-from outlay.engine.worker.toolkit import Toolkit
+from outlay.engine.worker.toolkit import Toolkit, limited_to
 from outlay.money import policy
 from outlay.money.prices import Tariffs
 from outlay.state.worker import WorkerState
@@ -89,9 +89,12 @@ class Subtasks:
         # Finished work is not done again for a result that is still partial.
         whole = {each.id for each in inputs}.isdisjoint(self._state.unfinished)
         if worker.brief is None:
-            files = await self._toolkit.listing(worker.job.tools)
-            brief = prompts.worker_brief(worker.job, self._state, files)
+            files = await self._toolkit.listing(limited_to(worker))
+            roster = prompts.roster(self._state, self._tariffs, worker)
+            brief = prompts.worker_brief(worker.job, self._state, files, roster)
             self._emit(events.Briefed(worker.id, brief, given))
+            if carried_on := follow_up.carrying_on(worker, self._toolkit, self._state):
+                self._emit(carried_on)
         elif given != worker.inputs and (whole or not worker.claim):
             self._emit(events.Briefed(worker.id, prompts.changed_inputs(inputs), given))
 

@@ -46,6 +46,10 @@ def typed_output(answer: str, kind: Any) -> Any:
         raise msgspec.DecodeError(f"JSON is unreadable: {error}") from error
 
 
+def json_in(answer: str, kind: Any) -> str:
+    return _last_value(answer, msgspec.json.Decoder(kind))
+
+
 def _last_value(answer: str, decoder: msgspec.json.Decoder[Any]) -> str:
     last = rival = None
     for text, standing in _pieces(answer):

@@ -1,6 +1,7 @@
 """Doubts a claim of finished work: first with code, then with a model that has a fresh context."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import anyio
 import msgspec
@@ -11,7 +12,7 @@ from outlay.engine.books.stops import Stop, why_it_stopped
 from outlay.engine.run.checks import Checks
 from outlay.engine.run.gathering import Gathering
 from outlay.engine.run.submissions import submission
-from outlay.engine.run.typed_answer import typed_output
+from outlay.engine.run.typed_answer import json_in, typed_output
 from outlay.engine.worker import own_tools, prompts
 from outlay.engine.worker.crew import Crew
 from outlay.engine.worker.history import History
@@ -47,6 +48,9 @@ class Verification:
             return _send_back(worker, f"it is not JSON that fits the schema ({error}).")
         return None
 
+    def output_in(self, answer: str) -> Any:
+        return msgspec.json.decode(json_in(answer, self._output)) if self._output else None
+
     async def review_subtask(self, worker: WorkerState) -> str | None:
         """Subtasks that end together share a verifier, which the first of them hires."""
         self._emit(events.Waiting(worker.id, "child"))
@@ -68,7 +72,7 @@ class Verification:
         state, verdicts = self._state, await self._checks.judge(answer)
         if verdicts and not verdicts[-1].passed:
             return False, verdicts[-1].reason
-        if state.settings.verify:
+        if state.wants_a_verdict:
             done_when = state.plan[0].job.done_when if len(state.plan) == 1 else None
             whole = events.Job(id="", role="worker", goal=state.task, done_when=done_when)
             claim = await self._described(whole, answer, None)

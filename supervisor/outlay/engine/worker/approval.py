@@ -11,6 +11,7 @@ import msgspec
 
 from outlay import events
 from outlay.concurrency import task_group
+from outlay.engine.books.controls import Controls
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.treasury import Treasury
 from outlay.errors import Conflict
@@ -33,10 +34,15 @@ _log = logging.getLogger("outlay")
 
 class Approvals:
     def __init__(
-        self, recorder: Recorder, treasury: Treasury, mail: Mail, approver: Approver | None
+        self,
+        recorder: Recorder,
+        treasury: Treasury,
+        controls: Controls,
+        mail: Mail,
+        approver: Approver | None,
     ) -> None:
         self._recorder, self._state, self._treasury = recorder, recorder.state, treasury
-        self._mail, self._approver = mail, approver
+        self._controls, self._mail, self._approver = controls, mail, approver
 
     def request(self, worker: WorkerState, call: OpenCall, tool: ToolSpec, intent: Intent) -> None:
         arguments = msgspec.json.decode(call.arguments)
@@ -51,7 +57,7 @@ class Approvals:
                 _described(intent) or json.dumps(arguments, indent=2, ensure_ascii=False)
             ),
             expires=time.time() + self._state.settings.approval_timeout,
-            unsandboxed=intent.confinement == "unsandboxed",
+            each_time=intent.confinement == "unsandboxed" or bool(intent.ask),
         )
         self._recorder.emit(events.ApprovalRequested(worker.id, call.id, request, intent.subject))
 
@@ -75,10 +81,13 @@ class Approvals:
     async def _ask(self, request: ApprovalRequest) -> None:
         decision = EXPIRED
         with anyio.move_on_after(request.expires - time.time()):
-            if not self._approver:
-                await anyio.sleep_forever()
+            approver, redactor = self._approver, self._recorder.redactor
+            if approver and (answer := await _consult(approver, request, redactor)):
+                decision = answer
             else:
-                decision = await _consult(self._approver, request, self._recorder.redactor)
+                self._controls.left_for_later.add(request.id)
+                self._treasury.review()
+                await anyio.sleep_forever()
         # Through the journal, which picks one winner if someone elsewhere has answered too.
         for attempt in (decision, EXPIRED):
             with contextlib.suppress(Conflict):
@@ -92,11 +101,13 @@ def _described(intent: Intent) -> str | None:
     return edit_text(intent.change) if intent.change else None
 
 
-async def _consult(approver: Approver, request: ApprovalRequest, redactor: Redactor) -> Decision:
+async def _consult(
+    approver: Approver, request: ApprovalRequest, redactor: Redactor
+) -> Decision | None:
     try:
         answer = await approver(request)
     except Exception:
         trace = redactor.text(traceback.format_exc())
         _log.error("The approver failed, so request %s is denied\n%s", request.id, trace)
         return Decision(False, "Nobody could be asked.")
-    return answer if isinstance(answer, Decision) else Decision(answer is True)
+    return answer if isinstance(answer, Decision | None) else Decision(answer is True)

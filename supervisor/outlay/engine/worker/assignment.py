@@ -34,26 +34,35 @@ class Assignment:
     ) -> None:
         """`reserve_time` is the seconds that are kept for the run's end."""
         self.worker, self.tools, self._state = worker, tools, state
-        self._clock, self._treasury, self._tariffs = clock, treasury, tariffs
+        self._clock, self._treasury, self.tariffs = clock, treasury, tariffs
         self._reserve_time = reserve_time
         job, agent = worker.job, worker.agent
         self.account = state.ledger[worker.id]
         self.depth = sum(1 for _ in self.account.lineage()) - 2
-        system = agent.instructions if agent.tools == "none" else prompts.system(agent, state)
-        self.preamble = Preamble(agent.model, system, list(tools.values()))
-        self.context_window = state.settings.context_window or self.tariff.context_window
+        self._preamble = prompts.preamble(worker, tools.values(), state)
 
         self._keeps_to_share = agent.draws_on == "share"
         self._uses_reserve = agent.draws_on == "reserve" and not job.parent
         one_of_many = job.id in state.subtasks and len(state.plan) > 1
-        self._speaks_last = agent.last_words and not (job.parent or one_of_many)
+        self.writes_the_answer = not (agent.ends_by or job.parent or one_of_many)
+        self._speaks_last = agent.last_words and self.writes_the_answer
         """No closing call will follow its last words."""
         self.deadline = self.latest = self.wrap_up_by = self.submit_by = 0.0
         self._set_times()
 
     @property
     def tariff(self) -> Tariff:
-        return self._tariffs(self.preamble.model)
+        return self.tariffs(self.worker.model)
+
+    @property
+    def preamble(self) -> Preamble:
+        if self._preamble.model != self.worker.model:
+            self._preamble = prompts.preamble(self.worker, self.tools.values(), self._state)
+        return self._preamble
+
+    @property
+    def context_window(self) -> int | None:
+        return self._state.settings.context_window or self.tariff.context_window
 
     def purse(self, purpose: events.Purpose = "work") -> policy.Purse:
         return self._treasury.purse(self.worker.id, self._reserve(purpose))

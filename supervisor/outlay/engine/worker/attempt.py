@@ -15,9 +15,12 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal, Stop
 from outlay.engine.books.treasury import Treasury
 from outlay.engine.worker.assignment import Assignment
+from outlay.model.abilities import Abilities
+from outlay.model.blocks import text_of
 from outlay.model.counts import Charge, believable, charge, uncounted
+from outlay.model.outage import Outage
 from outlay.model.reply import Reply
-from outlay.model.request import Request, text_of
+from outlay.model.request import Request
 from outlay.money.policy import Appetite
 from outlay.money.prices import Usage
 from outlay.money.quote import Quote
@@ -60,20 +63,28 @@ class Attempts:
         self._assignment, self._worker = assignment, assignment.worker
         self._gateway, self._meter, self._treasury = gateway, meter, treasury
         self._emit, self._settings = recorder.emit, recorder.state.settings
-        self.outage = gateway.outages[assignment.preamble.model]
-        self.abilities = gateway.abilities(assignment.preamble.model)
+        self._draft = recorder.draft
         self.busy = False
         self.ended = Pulse()
         self.cached_at = anyio.current_time() - (time.time() - self._worker.cached_at)
 
     @property
+    def outage(self) -> Outage:
+        return self._gateway.outages[self._worker.model]
+
+    @property
+    def abilities(self) -> Abilities:
+        return self._gateway.abilities(self._worker.model)
+
+    @property
     def cached(self) -> int:
         """How many tokens of its conversation are likely to be in the cache."""
+        conversation = self._worker.conversation
         warm = anyio.current_time() < self.cached_at + CACHE_SECONDS
-        return self._worker.conversation.cached if warm else 0
+        return conversation.cached if warm and conversation.counted_by == self._worker.model else 0
 
     def quote(self, request: Request) -> Quote:
-        tariff, caching = self._assignment.tariff, request.caching
+        tariff, caching = self._assignment.tariffs(request.model), request.caching
         read = self.cached if caching and request.history.messages else 0
         rest = max(request.likely_input - read, 0)
         likely = Usage(cache_read=read, cache_write=rest) if caching else Usage(input=rest)
@@ -106,7 +117,10 @@ class Attempts:
         try:
             if not await hold.place(call):
                 return False
-            reply.effort = self.abilities.effort(self._settings.effort)
+            if order.purpose == "work" and self._assignment.writes_the_answer:
+                self._draft.begin(call.seq)
+                reply.on_text = self._draft.write
+            reply.effort = self.abilities.effort(self._worker.agent.effort)
             body = request.body(reply.max_tokens, reply.effort)
             await self._gateway.send(body, reply, self._settings.stream_timeout)
         finally:
@@ -125,7 +139,7 @@ class Attempts:
     def _charge(self, request: Request, quote: Quote, reply: Reply) -> Charge:
         if not reply.billable:
             return Charge(Usage(), NOTHING, 0)
-        usage, tariff = reply.counts.usage, self._assignment.tariff
+        usage, tariff = reply.counts.usage, self._assignment.tariffs(request.model)
         window = tariff.context_window and max(tariff.context_window, quote.prompt)
         prompt = believable(usage.prompt, request.size, request.blocks, window)
         # Cut below its limit, with thinking that can't be seen, it may have written all of it.

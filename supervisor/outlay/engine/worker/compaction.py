@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from outlay.model.request import BYTES_PER_TOKEN, Conversation
+from outlay.model.blocks import BYTES_PER_TOKEN
+from outlay.model.request import Conversation
 from outlay.money.prices import Tariff, Usage
 from outlay.money.quote import Quote
 from outlay_protocol.budget import Amount

@@ -16,6 +16,8 @@ from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.attempt import Attempts
 from outlay.engine.worker.cache_renewal import CacheRenewal
 from outlay.engine.worker.delegation import Delegation
+from outlay.engine.worker.fallback import Fallback
+from outlay.engine.worker.fees import Fees
 from outlay.engine.worker.history import History
 from outlay.engine.worker.loop import Review, WorkerLoop
 from outlay.engine.worker.model_turn import ModelTurn
@@ -29,6 +31,7 @@ from outlay.money import policy
 from outlay.pool.pool import ProcessSource
 from outlay.state.worker import WorkerState
 from outlay_protocol.budget import Amount
+from outlay_workers.toolbox import Toolbox
 
 if TYPE_CHECKING:
     from outlay.model.gateway import Gateway
@@ -93,19 +96,21 @@ class Crew:
         slot = ProcessSlot(terms, recorder, self._processes, self._slots, toolkit)
 
         attempts = Attempts(terms, self._gateway, meter, treasury, recorder)
-        retries = Retries(terms, attempts, slot, treasury, controls, recorder)
+        fallback = Fallback(terms, self._gateway, recorder)
+        retries = Retries(terms, attempts, fallback, slot, treasury, controls, recorder)
         summaries = Summaries(terms, retries, attempts, meter, recorder)
-        model_turn = ModelTurn(terms, retries, attempts, summaries, recorder)
+        model_turn = ModelTurn(terms, retries, attempts, summaries, fallback, recorder)
         renewal = CacheRenewal(terms, attempts, controls, clock)
 
         gate = ToolGate(terms, toolkit, self._approvals, recorder)
         tool_turn = ToolTurn(
             terms,
             slot,
-            hosted,
+            Toolbox(hosted, toolkit.context_for(worker)),
             gate,
             self._approvals,
             self._history,
+            Fees(terms, meter, treasury, recorder),
             meter,
             treasury,
             controls,

@@ -14,7 +14,7 @@ from outlay.engine.books.treasury import Treasury
 from outlay.engine.worker import prompts
 from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.tool_turn import ToolTurn
-from outlay.engine.worker.toolkit import Toolkit
+from outlay.engine.worker.toolkit import Toolkit, limited_to
 from outlay.money import policy
 from outlay.state.worker import OpenCall, WorkerState
 from outlay_protocol.envelope import Envelope, failure
@@ -45,7 +45,7 @@ class Delegation:
     async def run_children(self) -> None:
         """Answer each of the worker's `delegate` calls, hiring a child where there is none yet."""
         parent, calls = self._parent, self._tool_turn.delegations
-        files = await self._toolkit.listing(parent.job.tools)
+        files = await self._toolkit.listing(limited_to(parent))
         hired = {child.job.call_id: child for child in self._state.children(parent.id)}
         # The parent keeps a share too, to make use of what they find.
         share = policy.split(self._assignment.account.free, {"each": 1, "rest": len(calls)})["each"]
@@ -82,17 +82,23 @@ class Delegation:
     def _hire(self, call: OpenCall, files: str | None) -> WorkerState:
         parent = self._parent
         number = 1 + sum(bool(child.job.call_id) for child in self._state.children(parent.id))
+        arguments = msgspec.json.decode(call.arguments)
+        named = arguments.get("agent")
         job = events.Job(
             id=f"{parent.id}/{number}",
             role="worker",
-            goal=msgspec.json.decode(call.arguments)["goal"],
+            goal=arguments["goal"],
             parent=parent.id,
             tools=parent.job.tools,
+            agent=named if named in self._state.settings.agents else parent.job.agent,
             call_id=parent.key_of(call),
         )
         self._recorder.emit(events.Hired(job))
-        self._recorder.emit(events.Briefed(job.id, prompts.child_brief(job, self._state, files)))
-        return self._state.workers[job.id]
+        child = self._state.workers[job.id]
+        roster = prompts.roster(self._state, self._assignment.tariffs, child)
+        brief = prompts.child_brief(job, self._state, files, roster)
+        self._recorder.emit(events.Briefed(job.id, brief))
+        return child
 
 
 def _report(call: OpenCall, child: WorkerState) -> Envelope:

@@ -6,10 +6,12 @@ from outlay.engine.books.stops import Stop
 from outlay.engine.worker import blocks, prompts
 from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.attempt import Attempts, Order, usable
+from outlay.engine.worker.fallback import Fallback
 from outlay.engine.worker.retries import Retries
 from outlay.engine.worker.summaries import Summaries
+from outlay.model.blocks import text_of
 from outlay.model.reply import Reply
-from outlay.model.request import Request, text_of
+from outlay.model.request import Request
 from outlay.money import policy
 from outlay.money.policy import Appetite
 from outlay_protocol.budget import Amount
@@ -30,11 +32,13 @@ class ModelTurn:
         retries: Retries,
         attempts: Attempts,
         summaries: Summaries,
+        fallback: Fallback,
         recorder: Recorder,
     ) -> None:
         self._assignment, self._worker = assignment, assignment.worker
         self._retries, self._attempts, self._summaries = retries, attempts, summaries
         self._emit, self._state, self._clock = recorder.emit, recorder.state, recorder.clock
+        self._fallback = fallback
         self._budget_note: tuple[str, int] | None = None
 
     async def take(self) -> None:
@@ -49,7 +53,8 @@ class ModelTurn:
         except Stop as stop:
             if stop.reason not in ("usd", "tokens", "tenant"):
                 raise
-            self._summaries.shrink_or_stop(self._request(), stop)
+            if stop.reason == "tokens" or not self._fallback.for_money():
+                self._summaries.shrink_or_stop(self._request(), stop)
             return
         if not usable(reply, "work"):
             self._recover_from(reply)
@@ -102,7 +107,7 @@ class ModelTurn:
         least = min(policy.LEAST_OUTPUT + worker.cut_at * (worker.cuts > 1), most)
         # More than it has time to write would only make it dearer to cut off.
         in_time = int(_FASTEST_TOKENS_A_SECOND * self._assignment.seconds_left())
-        thinks_long = not worker.exchanges or self._state.settings.effort in ("xhigh", "max")
+        thinks_long = not worker.exchanges or worker.agent.effort in ("xhigh", "max")
         ample = most if thinks_long else policy.AMPLE_OUTPUT
         return Appetite(least, wanted, policy.ROOM_TO_THINK, max(wanted, in_time), ample)
 

@@ -1,12 +1,12 @@
 """The tools that are Outlay's own. They are validated like any other."""
 
 from collections.abc import Collection
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
-from outlay.spec.agents import REPORT_BLOCKED
-from outlay.spec.plan import Plan, Subtask
+from outlay.spec.plan import Plan, Subtask, unknown_agent
+from outlay.spec.roles import REPORT_BLOCKED
 from outlay.spec.settings import exposure
 from outlay_protocol.errors import UsageError
 from outlay_workers.contract import InvalidArguments
@@ -21,14 +21,18 @@ _Failed = Annotated[list[str] | None, msgspec.Meta(description="The ids of those
 _Expose = Annotated[list[str], msgspec.Meta(description="Each is network, env:NAME or path:PATH.")]
 
 
-def plan_submission(tools: Collection[str], finished: Collection[str]) -> AnyTool:
+def plan_submission(
+    tools: Collection[str], finished: Collection[str], agents: Collection[str]
+) -> AnyTool:
     @tool(effect="read", host=True)
     async def submit_plan(subtasks: list[Subtask], notes: _Notes = "") -> str:
         """Submit the plan."""
-        if fault := Plan(subtasks).fault(tools, finished):
+        if fault := Plan(subtasks).fault(tools, finished, agents):
             raise InvalidArguments(subtasks=fault)
         return "Received."
 
+    if not agents:
+        del submit_plan.spec.input_schema["$defs"]["Subtask"]["properties"]["agent"]
     return submit_plan
 
 
@@ -59,3 +63,19 @@ async def delegate(goal: _Text) -> str:
     It has your tools but knows only the goal."""
     # A child can outlive this process, so the engine runs it, and this only reads the goal.
     return goal
+
+
+def delegation(agents: Collection[str]) -> AnyTool:
+    """As `delegate`, with the choice of an agent if there are any."""
+    if not agents:
+        return delegate
+
+    def check(call: Any) -> None:
+        if fault := unknown_agent(call.agent, agents):
+            raise InvalidArguments(agent=fault)
+
+    async def to_an_agent(goal: _Text, agent: str | None = None) -> str:
+        return await delegate(goal)
+
+    to_an_agent.__doc__ = delegate.spec.description
+    return tool(to_an_agent, name=delegate.name, effect="read", host=True, validate=check)

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from outlay.engine.books.stops import EXPLANATIONS, Stop
 from outlay.events import Job, Tried
-from outlay.spec.agents import REPORT_BLOCKED, Agent
+from outlay.model.request import Preamble
+from outlay.money.prices import Tariffs, Usage
+from outlay.spec.roles import REPORT_BLOCKED, CastAgent, cast
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
 from outlay_protocol.budget import Amount, Budget
@@ -15,6 +17,7 @@ from outlay_protocol.text import one_line, shorten
 
 LONGEST_DIFF = 30_000
 _MOST_NAMES = 100
+_THOUSANDS = Usage(input=1_000), Usage(output=1_000)
 
 EMPTY_REPLY = "Your last reply was empty. Call a tool, or give your result."
 MALFORMED_REPLY = "A tool call in your last reply was malformed, so none was run. Try again."
@@ -34,9 +37,34 @@ SUMMARISE = (
 )
 
 
-def system(agent: Agent, state: RunState) -> str:
-    conventions = state.conventions and f"The project's own conventions:\n{state.conventions}"
-    return _sections(agent.instructions, conventions)
+def preamble(worker: WorkerState, tools: Iterable[ToolSpec], state: RunState) -> Preamble:
+    agent, conventions = worker.agent, state.conventions * (worker.agent.reach != "none")
+    system = _sections(
+        agent.instructions, conventions and f"The project's own conventions:\n{conventions}"
+    )
+    shared = bool(state.settings.instructions or worker.job.agent)
+    return Preamble(worker.model, system, list(tools), shared=shared)
+
+
+def roster(state: RunState, tariffs: Tariffs, delegator: WorkerState | None = None) -> str | None:
+    """The agents, for a planner or for one that may delegate."""
+
+    def listed(name: str, description: str, agent: CastAgent) -> str:
+        tariff = tariffs(agent.model)
+        read, written = (tariff.cost(usage) / 10**6 for usage in _THOUSANDS)
+        tools = "" if agent.tools is None else f" Tools: {', '.join(agent.tools) or 'none'}."
+        return f"- {name}: {one_line(description, 1_000)}{tools} ${read:g} in, ${written:g} out."
+
+    agents, usual = state.settings.agents, state.agents["worker"]
+    if not agents or (delegator and not state.settings.delegate):
+        return None
+    own = delegator.agent if delegator else usual
+    lines = [listed(name, each.description, cast(each, usual)) for name, each in agents.items()]
+    lines.append(listed("with no agent", "One like you." if delegator else "Any work.", own))
+    return (
+        f"{'If you delegate, you' if delegator else 'For each subtask, you'} may name an agent."
+        " Take the cheapest that will do it well. Prices are for a million tokens.\n"
+    ) + "\n".join(lines)
 
 
 def sandbox(state: RunState) -> str | None:
@@ -137,10 +165,11 @@ def results(workers: Sequence[WorkerState], longest_partial: int | None = None) 
     return "\n\n".join(reports)
 
 
-def worker_brief(job: Job, state: RunState, files: str | None) -> str:
+def worker_brief(job: Job, state: RunState, files: str | None, agents: str | None) -> str:
     others = [w.job for w in state.plan if w.id != job.id and w.id not in job.after]
     listed = "\n".join(f"- {other.id}: {one_line(other.goal, 200)}" for other in others)
     return _sections(
+        _earlier(state),
         f"Your goal: {job.goal}",
         job.done_when and f"It is done when: {job.done_when}",
         job.goal != state.task and f"It is part of this task; do only your part.\n{state.task}",
@@ -149,22 +178,33 @@ def worker_brief(job: Job, state: RunState, files: str | None) -> str:
         _files(files),
         sandbox(state),
         _checks(state),
+        agents,
         results([state.workers[name] for name in job.after]),
         len(state.plan) == 1 and _output_format(state),
     )
 
 
-def child_brief(job: Job, state: RunState, files: str | None) -> str:
-    return _sections(
-        f"Your goal: {job.goal}", _notes(state), _files(files), sandbox(state), _checks(state)
-    )
+def follow_up(state: RunState) -> str:
+    """For one that has the conversation so far, and so has had a brief."""
+    return _sections(state.task, _checks(state), _output_format(state))
 
 
-def planner_brief(state: RunState, tools: Sequence[ToolSpec], files: str | None) -> str:
+def child_brief(job: Job, state: RunState, files: str | None, agents: str | None) -> str:
+    goal = f"Your goal: {job.goal}"
+    return _sections(goal, _notes(state), _files(files), sandbox(state), _checks(state), agents)
+
+
+def planner_brief(
+    state: RunState, tools: Sequence[ToolSpec], files: str | None, agents: str | None
+) -> str:
     listed = "\n".join(f"- {tool.name}: {one_line(tool.description, 100)}" for tool in tools)
+    attached = [each.name for each in state.attachments]
     return _sections(
+        _earlier(state),
         f"The task: {state.task}",
+        bool(attached) and f"Each worker is shown these attachments: {_listed(attached)}",
         f"The workers' tools:\n{listed}" if tools else "The workers have no tools.",
+        agents,
         _files(files),
         _checks(state),
         bool(state.plan)
@@ -177,12 +217,13 @@ def planner_brief(state: RunState, tools: Sequence[ToolSpec], files: str | None)
 
 def closer_brief(state: RunState, longest_partial: int | None) -> str:
     task, found = f"The task: {state.task}", results(state.plan, longest_partial)
-    return _sections(task, _notes(state), found, _output_format(state))
+    return _sections(_earlier(state), task, _notes(state), found, _output_format(state))
 
 
 def repair_brief(state: RunState, answer: str, reason: str | None, files: str | None) -> str:
     """With no `reason`, the answer is sound but an instruction came too late for it."""
     return _sections(
+        _earlier(state),
         f"Your goal: {state.task}",
         _notes(state),
         _files(files),
@@ -212,6 +253,7 @@ def claim_to_verify(
 
 def verifier_brief(claims: Sequence[str], state: RunState, passed: Sequence[str]) -> str:
     return _sections(
+        _earlier(state),
         len(claims) > 1 and "Judge each of these claims, and name in `failed` those that fail.",
         *claims,
         _notes(state),
@@ -230,6 +272,10 @@ def _checks(state: RunState) -> str:
         return f"The check {said}:\n{tried.output}" if tried.output else f"The check {said}."
 
     return _sections(*map(told, state.tried.values()))
+
+
+def _earlier(state: RunState) -> str | None:
+    return state.earlier and f"The conversation so far:\n{state.earlier.recap}\n\nNow it goes on."
 
 
 def _notes(state: RunState) -> str:

@@ -11,11 +11,13 @@ from outlay.engine.books.stops import Stop
 from outlay.engine.books.treasury import Treasury, refusal
 from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.attempt import Attempts, Order
+from outlay.engine.worker.fallback import Fallback
 from outlay.engine.worker.process_slot import ProcessSlot
+from outlay.model.blocks import text_blocks
 from outlay.model.failures import Failure
-from outlay.model.outage import backoff
+from outlay.model.outage import Outage, backoff
 from outlay.model.reply import Reply
-from outlay.model.request import Conversation, Preamble, Request, text_blocks
+from outlay.model.request import Conversation, Preamble, Request
 from outlay.money import policy
 from outlay.money.policy import Appetite
 from outlay.money.quote import Quote
@@ -31,17 +33,14 @@ class Retries:
         self,
         assignment: Assignment,
         attempts: Attempts,
+        fallback: Fallback,
         slot: ProcessSlot,
         treasury: Treasury,
         controls: Controls,
         recorder: Recorder,
     ) -> None:
         self._assignment, self._worker = assignment, assignment.worker
-        self._attempts, self._outage, self._abilities = (
-            attempts,
-            attempts.outage,
-            attempts.abilities,
-        )
+        self._attempts, self._fallback = attempts, fallback
         self._slot, self._treasury, self._controls = slot, treasury, controls
         self._emit, self._clock = recorder.emit, recorder.clock
         self._crowded: tuple[Conversation, int] | None = None
@@ -69,7 +68,7 @@ class Retries:
 
     def most_output(self, request: Request) -> int:
         """What the model can write after this request, whatever the budget."""
-        most = self._abilities.most_output
+        most = self._attempts.abilities.most_output
         if window := self._assignment.context_window:
             most = min(most, window - request.likely_input)
         if self._crowded and self._crowded[0] is request.history:
@@ -97,8 +96,8 @@ class Retries:
             quote, works = self._attempts.quote(order.request), order.purpose == "work"
             need, purse = quote.need(order.appetite.least), self._assignment.purse(order.purpose)
             behind, first_in_line = self._treasury.has_line and not first_in_line, False
-            if self._controls.paused:
-                await self._controls.until_unpaused()
+            if self._controls.held_back:
+                await self._controls.until_let_go()
             elif self._attempts.busy:
                 await self._attempts.ended.next().wait()
             elif self._outage.failure and self._outage.wait:
@@ -129,15 +128,18 @@ class Retries:
 
     async def _sit_out(self, failure: Failure, own_wait: float = 0.0) -> None:
         """Wait until a call may leave, and for `own_wait` at least."""
+        if not (until_fallback := self._fallback.for_outage()):
+            return
         seconds_left = self._assignment.latest - self._clock.now()
-        if self._outage.asked_wait > max(seconds_left, _LONGEST_WAIT_IN_SLOT):
+        if min(self._outage.asked_wait, until_fallback) > max(seconds_left, _LONGEST_WAIT_IN_SLOT):
             wait = f"It asks for a wait of {self._outage.asked_wait:.0f} s."
             raise Stop("deadline", f"{failure.message} {wait}")
         self._emit(events.Waiting(self._worker.id, "model", failure.message))
         with self._assignment.held_up():
             if max(own_wait, self._outage.wait) > _LONGEST_WAIT_IN_SLOT:
                 await self._slot.leave()
-            await self._outage.sit_out(own_wait)
+            with anyio.move_on_after(until_fallback):
+                await self._outage.sit_out(own_wait)
 
     def _adjust(self, request: Request, reply: Reply, failure: Failure) -> bool:
         """Whether the request was refused for something that the next attempt will leave out."""
@@ -145,8 +147,12 @@ class Retries:
         if failure.kind == "crowded" and reply.max_tokens > least:
             self._crowded = request.history, max(reply.max_tokens // 2, least)
             return True
-        return self._abilities.learn(failure, reply.max_tokens, reply.effort)
+        return self._attempts.abilities.learn(failure, reply.max_tokens, reply.effort)
+
+    @property
+    def _outage(self) -> Outage:
+        return self._attempts.outage
 
     def _probe(self) -> Order:
-        bare = Preamble(self._assignment.preamble.model, "Reply with one word.")
+        bare = Preamble(self._worker.model, "Reply with one word.")
         return Order(Request(bare, Conversation(), text_blocks(["Ready?"])), "probe", ONE_TOKEN)

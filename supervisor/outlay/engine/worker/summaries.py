@@ -13,8 +13,9 @@ from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.attempt import Attempts, Order, usable
 from outlay.engine.worker.compaction import TYPICAL_SUMMARY, Outlook
 from outlay.engine.worker.retries import Retries
+from outlay.model.blocks import BYTES_PER_TOKEN, size_of_attachments, text_blocks, text_of
 from outlay.model.reply import Reply
-from outlay.model.request import Conversation, Mode, Preamble, Request, text_blocks, text_of
+from outlay.model.request import Conversation, Mode, Preamble, Request
 from outlay.money import policy
 from outlay.money.policy import Appetite
 from outlay.money.quote import Need
@@ -45,7 +46,10 @@ class Summaries:
     async def summarise_if_due(self, output: int) -> None:
         """`output` is what the worker's replies should have room for."""
         assignment, worker, purse = self._assignment, self._worker, self._purse()
-        unsent = sum(len((call.result or "").encode()) for call in worker.calls.values())
+        calls = worker.calls.values()
+        shown = size_of_attachments(each for call in calls for each in call.attachments)
+        unsent = sum(len((call.result or "").encode()) for call in calls)
+        unsent += shown.likely * BYTES_PER_TOKEN
         outlook = Outlook(worker.conversation, unsent, assignment.tariff)
         window = assignment.context_window
         reason = outlook.reason_to_summarise(window, purse.unspent, output, purse.rivals)
@@ -93,11 +97,7 @@ class Summaries:
         order, state, worker = prompts.wrap_up(stop), self._state, self._worker
         texts = [*prompts.unsent(worker), *unreported(state, worker)[-10:], order]
         ways = [functools.partial(self._ask_for_words, texts, "wrap_up", _LAST_WORDS)]
-        bare = Preamble(self._assignment.preamble.model, order)
-        for size in _DIGEST_SIZES[1:]:
-            notes = [worker.job.goal[:size], digest(state, worker, size), order]
-            request = Request(bare, Conversation(), text_blocks([*filter(None, notes)]))
-            ways.append(functools.partial(self._ask, request, "wrap_up", _LAST_WORDS))
+        ways += [functools.partial(self._ask_of_digest, order, size) for size in _DIGEST_SIZES[1:]]
         for ask in ways:
             try:
                 failure = (await ask()).failure
@@ -110,11 +110,15 @@ class Summaries:
         self, texts: list[str], purpose: events.Purpose, appetite: Appetite
     ) -> Reply:
         """Forbidding tool calls loses the cache, so that is only for a model that won't be told."""
-        worker, preamble = self._worker, self._assignment.preamble
+        worker, assignment = self._worker, self._assignment
 
         async def ask(mode: Mode) -> Reply:
-            request = Request(preamble, worker.conversation, worker.user_turn(texts), mode)
-            return await self._ask(request, purpose, appetite)
+            def compose() -> Order:
+                user = worker.user_turn(texts)
+                request = Request(assignment.preamble, worker.conversation, user, mode)
+                return Order(request, purpose, appetite)
+
+            return await self._retries.ask(compose)
 
         if self._attempts.cached:
             reply = await ask("words")
@@ -122,12 +126,20 @@ class Summaries:
                 return reply
         return await ask("no_tools")
 
-    async def _ask(self, request: Request, purpose: events.Purpose, appetite: Appetite) -> Reply:
-        return await self._retries.ask(lambda: Order(request, purpose, appetite))
+    async def _ask_of_digest(self, order: str, size: int) -> Reply:
+        worker = self._worker
+        notes = filter(None, [worker.job.goal[:size], digest(self._state, worker, size), order])
+        user = text_blocks(notes)
+
+        def compose() -> Order:
+            request = Request(Preamble(worker.model, order), Conversation(), user)
+            return Order(request, "wrap_up", _LAST_WORDS)
+
+        return await self._retries.ask(compose)
 
     def _fresh(self, notes: str) -> Request:
         history, opening = self._worker.conversation.afresh(), prompts.opening(self._worker, notes)
-        return Request(self._assignment.preamble, history, text_blocks(opening))
+        return Request(self._assignment.preamble, history, self._worker.first_turn(opening))
 
     def _refusal_to_go_on(self, notes: str) -> Stop | None:
         """It must afford two turns, since the first may go on finding its place."""

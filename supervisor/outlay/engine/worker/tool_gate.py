@@ -12,7 +12,7 @@ from outlay.engine.worker.toolkit import Toolkit
 from outlay.money import policy
 from outlay.money.quote import Need
 from outlay.state.worker import OpenCall
-from outlay_protocol.budget import Amount
+from outlay_protocol.budget import NOTHING, Amount, nano_dollars
 from outlay_protocol.envelope import Envelope, decode_envelope, failure
 from outlay_protocol.messages import Effect, Intent, ToolSpec
 from outlay_workers.contract import Forbidden
@@ -30,6 +30,15 @@ class Cleared:
         if self.intent.reads_on:
             return "read"
         return "write" if self.intent.confinement == "sandboxed" else self.tool.effect
+
+    @property
+    def fee(self) -> Amount:
+        """The most that it may cost."""
+        return Amount(nano_dollars(self.tool.max_usd)) if self.tool.max_usd else NOTHING
+
+    @property
+    def need(self) -> Amount:
+        return self.fee + Amount(tool_calls=self.counted)
 
     def start(self, worker: str, planned: Collection[events.Change]) -> events.ToolStarted:
         return events.ToolStarted(
@@ -52,7 +61,7 @@ class Ruling:
     refused: list[tuple[OpenCall, Envelope]] = field(default_factory=list)
     delay: float = 0.0
     needs_person: OpenCall | None = None
-    needs_budget: bool = False
+    needs_budget: Amount | None = None
 
 
 class ToolGate:
@@ -107,7 +116,8 @@ class ToolGate:
         # A read that is run again after an interruption has been counted already.
         cleared = Cleared(call, tool, intent, counted=call.started_as is None)
         asked = tool.name, cleared.effect, intent.subject, self._state.always_allowed
-        verdict = self._permissions.judge(*asked, unsandboxed=intent.confinement == "unsandboxed")
+        unsandboxed = intent.confinement == "unsandboxed"
+        verdict = self._permissions.judge(*asked, unsandboxed=unsandboxed, ask=intent.ask)
         overwrites = intent.change and intent.change.before is not None
         if verdict == "deny" or (
             overwrites and self._permissions.denies("edit_file", intent.subject)
@@ -122,12 +132,12 @@ class ToolGate:
             message = f"This must wait {wait:.0f} s, which is longer than the time left."
             return failure(summary_of(call), "rate_limit", message, "Carry on without it.")
 
-        wanted = Amount(tool_calls=sum(each.counted for each in [*ruling.cleared, cleared]))
+        wanted = sum((each.need for each in ruling.cleared), cleared.need)
         if not policy.may_go(Need(wanted, wanted), assignment.purse()):
             if submit_tool:
                 hint = f"Call {submit_tool} now."
-                return failure(summary_of(call), "budget", "No tool calls are left.", hint)
-            ruling.needs_budget = True
+                return failure(summary_of(call), "budget", "The budget has no room for it.", hint)
+            ruling.needs_budget = cleared.need
         elif verdict == "ask" and not call.decision:
             if not call.approval:
                 self._approvals.request(self._worker, call, tool, intent)

@@ -1,7 +1,6 @@
 """Sees the calls of one reply through to their results."""
 
-from collections.abc import Mapping
-from pathlib import Path
+import logging
 
 import anyio
 import anyio.lowlevel
@@ -17,6 +16,7 @@ from outlay.engine.books.treasury import Treasury
 from outlay.engine.worker import prompts
 from outlay.engine.worker.approval import Approvals
 from outlay.engine.worker.assignment import Assignment
+from outlay.engine.worker.fees import Fees, NoRoom
 from outlay.engine.worker.history import Cover, History
 from outlay.engine.worker.own_tools import delegate
 from outlay.engine.worker.process_slot import ProcessSlot, WorkerLost
@@ -26,14 +26,13 @@ from outlay.money.quote import Need
 from outlay.state.worker import OpenCall
 from outlay_protocol.budget import Amount
 from outlay_protocol.envelope import Envelope
-from outlay_protocol.messages import Act, Begin, Call, Intent
-from outlay_workers.contract import ToolContext
+from outlay_protocol.messages import Act, Begin, Call, Finished, Intent
+from outlay_protocol.text import printable
 from outlay_workers.toolbox import Toolbox
-from outlay_workers.tools import AnyTool
 
 MOST_RESTARTS = 5
 _MOST_TIMES_OUTDATED = 20
-_ONE_CALL = Amount(tool_calls=1)
+_log = logging.getLogger("outlay.tools")
 
 
 class ToolTurn:
@@ -41,10 +40,11 @@ class ToolTurn:
         self,
         assignment: Assignment,
         slot: ProcessSlot,
-        hosted: Mapping[str, AnyTool],
+        hosted: Toolbox,
         gate: ToolGate,
         approvals: Approvals,
         history: History,
+        fees: Fees,
         meter: Meter,
         treasury: Treasury,
         controls: Controls,
@@ -55,8 +55,7 @@ class ToolTurn:
         self._history, self._times_outdated = history, 0
         self._meter, self._treasury, self._controls = meter, treasury, controls
         self._recorder, self._emit = recorder, recorder.emit
-        self._context = ToolContext(Path(recorder.state.settings.dir), seen=dict(self._worker.seen))
-        self._hosted = Toolbox(hosted, self._context)
+        self._hosted, self._fees, self._paying_singly = hosted, fees, False
         self._watchdog = Watchdog(self._worker.id, slot, self._hosted, self._report, recorder)
 
     @property
@@ -67,7 +66,7 @@ class ToolTurn:
     async def take(self) -> None:
         """Work through the unanswered calls, as far as can be done without giving up the slot."""
         await self._slot.take()
-        self._context.deadline = self._assignment.unix_deadline
+        self._hosted.context.deadline = self._assignment.unix_deadline
         ruling = Ruling()
         with self._controls.interruptible(self._worker.id) as interruption:
             try:
@@ -81,7 +80,8 @@ class ToolTurn:
             await self._slot.leave()
             await self._approvals.until_decided(self._worker, ruling.needs_person)
         elif ruling.needs_budget and not self.delegations:
-            await self._assignment.wait_for_budget(Need(_ONE_CALL, _ONE_CALL), self._slot.leave)
+            need = Need(ruling.needs_budget, ruling.needs_budget)
+            await self._assignment.wait_for_budget(need, self._slot.leave)
         if self._worker.setbacks.kills > MOST_RESTARTS:
             raise Stop("stuck", f"Its process had to be replaced more than {MOST_RESTARTS} times.")
 
@@ -89,13 +89,14 @@ class ToolTurn:
         self,
         call: OpenCall,
         result: Envelope,
-        seen: dict[str, str] | None = None,
+        finished: Finished | None = None,
         retry_after: float | None = None,
     ) -> None:
         worker, tool = self._worker, self._assignment.tools.get(call.tool)
         # Polls and retries have allowances of their own, and are loops only past those.
         allowed = result.retryable or (tool and tool.max_polls and result.status == "success")
-        outcome = result.encode(), seen or {}, not allowed, retry_after
+        seen, attachments = (finished.seen, finished.attachments) if finished else ({}, [])
+        outcome = result.encode(), seen, not allowed, retry_after, attachments
         self._emit(events.ToolEnded(worker.id, call.id, call.tool, *outcome))
         if why := worker.loops.warning_due:
             self._emit(events.Noted(worker.id, prompts.stuck_warning(why), "stuck"))
@@ -104,7 +105,7 @@ class ToolTurn:
         calls = {call.id: self._order_for(call) for call in self._worker.unanswered}
         request = await self._slot.next_request(Act(list(calls.values())))
         while isinstance(request, Begin):
-            await self._controls.until_unpaused()
+            await self._controls.until_let_go()
             ruling = self._rule_on(request, calls)
             if not await self._run(ruling):
                 return ruling
@@ -127,13 +128,17 @@ class ToolTurn:
     def _order_for(self, call: OpenCall) -> Call:
         tool = self._assignment.tools.get(call.tool)
         parallel, host = (tool.effect == "read", tool.host) if tool else (True, True)
-        return Call(call.id, call.tool, call.arguments, parallel, host)
+        parallel &= not (self._paying_singly and tool and tool.max_usd)
+        key = f"{self._recorder.state.id}:{self._worker.id}:{self._worker.key_of(call)}"
+        return Call(call.id, call.tool, call.arguments, parallel, host, key)
 
     def _rule_on(self, request: Begin, calls: dict[str, Call]) -> Ruling:
         def described(intent: Intent) -> Intent:
             if (call := calls.pop(intent.call_id, None)) is None:
                 raise WorkerLost("it proposed a call that the model never made")
-            return self._hosted.prepare(call) if call.host else intent
+            intent = self._hosted.prepare(call) if call.host else intent
+            self._log_failure(call.tool, intent.traceback)
+            return intent
 
         try:
             ruling = self._gate.rule_on([described(intent) for intent in request.intents])
@@ -147,12 +152,23 @@ class ToolTurn:
         """Returns whether the process can go on to the next batch."""
         cleared = ruling.cleared
         changer = next((each.intent for each in cleared if each.effect != "read"), None)
-        if not (changer or ruling.delay):
+        if not (changer or ruling.delay or any(each.fee for each in cleared)):
             return await self._start(cleared, Cover())
+        try:
+            return await self._run_with_care(cleared, changer, ruling.delay)
+        except NoRoom:
+            self._paying_singly = True
+        await self._slot.leave()
+        return False
+
+    async def _run_with_care(
+        self, cleared: list[Cleared], changer: Intent | None, delay: float
+    ) -> bool:
         calls = Amount(tool_calls=sum(each.counted for each in cleared))
         with self._meter.promise(calls) as promise:
-            await anyio.sleep(ruling.delay)
-            async with self._history.around(self._worker.id, changer) as cover:
+            await anyio.sleep(delay)
+            around = self._history.around(self._worker.id, changer)
+            async with self._fees.held_for(cleared), around as cover:
                 promise.close()
                 self._times_outdated = (self._times_outdated + 1) * cover.outdated
                 if 0 < self._times_outdated < _MOST_TIMES_OUTDATED:
@@ -174,11 +190,21 @@ class ToolTurn:
         changes = any(each.effect != "read" for each in batch)
         if batch and (changes or self._recorder.state.budget.tool_calls):
             await self._recorder.commit(durable=changes)
+        for each in batch:
+            self._fees.started(each)
         return await self._watchdog.run(batch, cover.shields)
 
-    def _report(self, each: Cleared, result: Envelope, seen: dict[str, str]) -> None:
+    def _report(self, each: Cleared, result: Envelope, finished: Finished | None) -> None:
+        if finished:
+            self._fees.charged(each, finished.charged)
+            self._log_failure(each.tool.name, finished.traceback)
         result, retry_after = self._worker.repeats.advised(each.intent.fingerprint, result)
-        self.answer(each.call, result, seen, retry_after)
+        self.answer(each.call, result, finished, retry_after)
+
+    def _log_failure(self, tool: str, traceback: str | None) -> None:
+        if traceback:
+            shown = printable(self._recorder.redactor.text(traceback.rstrip()))
+            _log.error("Run %s: the tool %s failed\n%s", self._recorder.state.id, tool, shown)
 
     def _answer_as_interrupted(self) -> None:
         message = "A person interrupted this call, to give you an instruction."

@@ -7,12 +7,14 @@ import msgspec
 
 from outlay.engine.worker import own_tools
 from outlay.engine.worker.workspace_listing import listing
+from outlay.events import encode
 from outlay.guards.permissions import SHELL
 from outlay.snapshots.reach import permissions_of
 from outlay.spec.settings import DEFAULT_TENANT
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
 from outlay_protocol.messages import Access, Caller, ToolSpec
+from outlay_workers.contract import ToolContext
 from outlay_workers.files.credentials import is_tenants
 from outlay_workers.tools import AnyTool
 
@@ -32,8 +34,8 @@ class Toolkit:
             self.offered = list(map(_always_sandboxed, self.offered))
         unseen = {name: permissions.denied_paths(name) for name in ("list_files", "search_files")}
         self.access = Access(expose=state.settings.expose, unseen=unseen)
-        self.caller = Caller(state.id, state.tenant)
-        delegate = own_tools.delegate
+        self.caller = Caller(state.id, state.tenant, encode(state.settings.context).decode())
+        delegate = own_tools.delegation(state.settings.agents)
         may_delegate = state.settings.delegate and self.permissions.offered([delegate.spec])
         self._delegation = [delegate] if may_delegate else []
         self.names = [tool.name for tool in self.offered] + [t.name for t in self._delegation]
@@ -46,7 +48,7 @@ class Toolkit:
 
     def given_to(self, worker: WorkerState) -> tuple[dict[str, ToolSpec], dict[str, AnyTool]]:
         """By name: all that it may call, and the tools that run in this process."""
-        reach, only, own = worker.agent.tools, worker.job.tools, self._own_tools(worker)
+        reach, only, own = worker.agent.reach, limited_to(worker), self._own_tools(worker)
         given = [
             tool
             for tool in sorted(self.offered, key=lambda tool: tool.name)
@@ -56,6 +58,10 @@ class Toolkit:
         specs = {spec.name: spec for spec in [*given, *(tool.spec for tool in own)]}
         return specs, {**self._hosted, **{tool.name: tool for tool in own}}
 
+    def context_for(self, worker: WorkerState) -> ToolContext:
+        workspace, seen = Path(self._state.settings.dir), dict(worker.seen)
+        return ToolContext(workspace, seen=seen, access=self.access, caller=self.caller)
+
     async def listing(self, only: Collection[str] | None = None) -> str | None:
         """The top of the workspace, as a worker with `only` these tools could see it."""
         tools = [tool for tool in self.offered if only is None or tool.name in only]
@@ -63,14 +69,17 @@ class Toolkit:
 
     def _own_tools(self, worker: WorkerState) -> list[AnyTool]:
         own: list[AnyTool] = []
-        if worker.agent.tools == "all":
+        if worker.agent.reach == "all":
             own += self._delegation
             own += [own_tools.report_blocked] if self._state.sandboxed else []
         match worker.agent.ends_by:
             case "submit_plan":
                 ended = (w.outcome for w in self._state.plan if w.outcome)
                 usable = [each.worker for each in ended if each.status != "failed"]
-                return [*own, own_tools.plan_submission(self.names, usable)]
+                return [
+                    *own,
+                    own_tools.plan_submission(self.names, usable, self._state.settings.agents),
+                ]
             case "submit_verdict":
                 jointly = len(worker.job.judges) > 1
                 return [
@@ -78,6 +87,14 @@ class Toolkit:
                     own_tools.submit_joint_verdict if jointly else own_tools.submit_verdict,
                 ]
         return own
+
+
+def limited_to(worker: WorkerState) -> list[str] | None:
+    """The tools that both its job and its agent allow, if either has a list."""
+    of_job, of_agent = worker.job.tools, worker.agent.tools
+    if of_agent is None:
+        return of_job
+    return [name for name in of_agent if of_job is None or name in of_job]
 
 
 def is_built_in(tool: ToolSpec) -> bool:

@@ -16,7 +16,7 @@ from outlay_protocol.messages import Finished, Proceed, Shields
 from outlay_protocol.text import well_formed
 from outlay_workers.toolbox import Toolbox
 
-Report = Callable[[Cleared, Envelope, dict[str, str]], None]
+Report = Callable[[Cleared, Envelope, Finished | None], None]
 
 
 class Watchdog:
@@ -40,7 +40,7 @@ class Watchdog:
             survived = await self._watch(remote, shields)
         for each in batch:
             if each.tool.host and each.call.result is None:  # It raised a cancellation of its own.
-                self._report(each, cut_short(each.call, "exception", "It cancelled itself."), {})
+                self._report(each, cut_short(each.call, "exception", "It cancelled itself."), None)
         return survived
 
     async def kill(self, reason: str, preparing: str | None = None) -> str:
@@ -64,12 +64,12 @@ class Watchdog:
                     await self.kill(
                         f"{first.tool.name} ran past its {first.tool.timeout:g} s limit"
                     )
-                    self._report(first, _timed_out(first), {})
+                    self._report(first, _timed_out(first), None)
                     return False
         except WorkerLost as lost:
             message = f"The process running this call was lost: {await self.kill(str(lost))}."
             for each in running.values():
-                self._report(each, cut_short(each.call, "crash", message, retryable=True), {})
+                self._report(each, cut_short(each.call, "crash", message, retryable=True), None)
             return False
         return True
 
@@ -81,13 +81,13 @@ class Watchdog:
             result = decode_envelope(message.result)
         except (msgspec.DecodeError, RecursionError) as error:
             raise WorkerLost(f"it sent a malformed result: {error}") from error
-        self._report(running.pop(message.call_id), result, message.seen)
+        self._report(running.pop(message.call_id), result, message)
 
     async def _run_here(self, each: Cleared) -> None:
         with self._clock.move_on_at(self._clock.now() + each.tool.timeout):
             finished = await self._hosted.run(each.call.id)
-            return self._report(each, decode_envelope(finished.result), finished.seen)
-        return self._report(each, _timed_out(each), {})
+            return self._report(each, decode_envelope(finished.result), finished)
+        return self._report(each, _timed_out(each), None)
 
 
 def _timed_out(each: Cleared) -> Envelope:

@@ -1,0 +1,208 @@
+"""Many small tasks under one budget. Each row is a run, with a slice of that budget as its own.
+
+The ceiling holds because what rows have spent, and the slices that are out, never pass the budget.
+"""
+
+import hashlib
+import secrets
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import anyio
+
+from outlay.concurrency import task_group
+from outlay.engine.books.stops import EXPLANATIONS
+from outlay.engine.run import preflight
+from outlay.errors import Busy, Conflict
+from outlay.money import policy
+from outlay.money.slices import Slices
+from outlay.runtime.dispatcher import Dispatcher
+from outlay.runtime.intake import NewRun
+from outlay.runtime.run import Run
+from outlay.spec.commands import check_text
+from outlay.spec.settings import Options, RunOptions
+from outlay_protocol.budget import NOTHING, PARTS, Amount, Budget
+from outlay_protocol.errors import OutlayError, UsageError
+from outlay_protocol.pulse import Pulse
+from outlay_protocol.result import Result, Spent, StopReason
+
+MOST_ROWS = 1_000_000
+_MOST_AT_ONCE = 64
+_MOST_FAILURES_RUNNING = 5
+_SMALL_TASK: Options = {"plan": False, "verify": False, "delegate": False}
+_FINAL = ("done", "stuck", "unverified", "refusal", "blocked")
+"""Another try would only pay for the same again."""
+
+
+@dataclass(slots=True)
+class _Row:
+    task: str
+    key: str
+    run_id: str | None = None
+    result: Result | None = None
+    spent: Amount = NOTHING
+
+
+class Batch:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        tasks: Iterable[str],
+        budget: Budget,
+        key: str | None,
+        tenant: str,
+        options: Options,
+    ) -> None:
+        self._dispatcher, self._intake, self._tenant = dispatcher, dispatcher.intake, tenant
+        self._prefix = _prefix_for(key)
+        self._rows = _rows_of(tasks, self._prefix)
+        defaults = {
+            name: off for name, off in _SMALL_TASK.items() if name not in self._intake.options
+        }
+        self._options = cast(Options, defaults | dict(options))
+        self._settings, self._code, limits = self._intake.terms(budget, self._options)
+        self._budget, self._slices = budget, Slices(limits.amount)
+        self._ends = anyio.current_time() + limits.seconds
+        self._under_way = self._failures = 0
+        self._changed = Pulse()
+        self._stop: tuple[StopReason, str | None] | None = None
+        self._lacking: StopReason = "usd"
+        self.size, self.finished = len(self._rows), 0
+
+    @property
+    def usd(self) -> float:
+        return self._slices.spent.usd
+
+    async def carry_out(self) -> list[Result]:
+        await self._recall()
+        due = [row for row in self._rows if not (row.result and row.result.stop_reason in _FINAL)]
+        self.finished = self.size - len(due)
+        # Each has its turn before any gets more, so that a runaway can't starve the rest.
+        while due and not self._stop:
+            before = self._slices.spent
+            try:
+                await self._go_through(due)
+            except* OutlayError as refusals:
+                raise refusals.exceptions[0] from None
+            due = [row for row in due if row.result and row.result.stop_reason in PARTS]
+            if not self._slices.grow() and self._slices.spent == before:
+                break
+        return [row.result or self._not_started() for row in self._rows]
+
+    async def _go_through(self, rows: list[_Row]) -> None:
+        async with task_group() as running:
+            for row in rows:
+                if not (share := await self._slice_for(row)):
+                    if self._stop:
+                        return
+                    continue
+                self._under_way += 1
+                running.start_soon(self._run, row, share)
+
+    async def _slice_for(self, row: _Row) -> Amount | None:
+        intake, most = self._intake, min(self._dispatcher.max_runs, _MOST_AT_ONCE)
+        terms = row.task, (), self._settings, intake.tools, intake.services
+        least, useful = (
+            preflight.least_budget(*terms, output) + Amount(steps=1, tool_calls=1)
+            for output in (policy.LEAST_OUTPUT, policy.USEFUL_OUTPUT)
+        )
+        while not self._stop:
+            if anyio.current_time() >= self._ends:
+                self._stop = "deadline", None
+            elif self._under_way < most and (share := self._slices.take(least, useful, most)):
+                return share
+            elif not self._under_way:
+                self._lacking = self._slices.left.lacks(least) or "usd"
+                break
+            else:
+                await self._changed.next().wait()
+        return None
+
+    async def _run(self, row: _Row, share: Amount) -> None:
+        run, before = await self._begin(row, row.spent + share), row.spent
+        row.run_id, row.result = run.id, await run.see_through()
+        row.spent, result = run.state.ledger.run.spent, row.result
+        self._slices.give_back(share, row.spent - before, sufficed=result.stop_reason == "done")
+        self._failures = (self._failures + 1) * (result.status == "failed")
+        if result.stop_reason == "tenant" or self._failures >= _MOST_FAILURES_RUNNING:
+            self._stop = result.stop_reason, result.error
+        self.finished += result.stop_reason not in PARTS
+        self._under_way -= 1
+        self._changed.send()
+
+    async def _begin(self, row: _Row, total: Amount) -> Run:
+        while True:
+            stated: dict[str, Any] = {
+                p: getattr(total, p) for p in PARTS if getattr(self._budget, p)
+            }
+            if self._budget.deadline:
+                used = row.result.spent.seconds if row.result else 0
+                stated["deadline"] = used + max(self._ends - anyio.current_time(), 0.001)
+            budget = Budget(**stated)
+            try:
+                if row.run_id:
+                    return await self._dispatcher.reopen(row.run_id, budget, self._options)
+                options = cast(RunOptions, self._options)
+                asked = NewRun(
+                    row.task, budget, self._tenant, row.key, options, resumes_itself=False
+                )
+                return await self._dispatcher.start(asked)
+            except Busy as busy:
+                if self._dispatcher.closing:
+                    raise
+                await anyio.sleep(busy.retry_after)
+
+    async def _recall(self) -> None:
+        """Rows that are no longer among the tasks still count against the budget."""
+        journal, rows = self._dispatcher.journal, {row.key: row for row in self._rows}
+        for key, record in (await journal.with_keys_from(self._tenant, self._prefix)).items():
+            if record.status == "running":
+                raise Conflict("Another call of map is at work with this key.", record.run_id)
+            row = rows.get(key)
+            result = await journal.result(record.run_id, self._code.output if row else None)
+            if result:
+                spent = result.spent.amount
+            else:
+                ledger = (await journal.state(record.run_id)).ledger
+                spent = ledger.run.spent + ledger.run.held
+            self._slices.give_back(NOTHING, spent, sufficed=record.status == "completed")
+            if row:
+                row.run_id, row.result, row.spent = record.run_id, result, spent
+
+    def _not_started(self) -> Result:
+        reason, error = self._stop or (self._lacking, None)
+        return Result(
+            run_id="",
+            trace_id="",
+            status="failed" if reason == "error" else "partial",
+            stop_reason=reason,
+            answer=f"It was not begun, or not taken up again, because {EXPLANATIONS[reason]}.",
+            spent=Spent(),
+            error=error,
+        )
+
+
+def _prefix_for(key: object) -> str:
+    if not isinstance(key, str | None) or key == "":
+        raise UsageError("key must be a string that names this batch.")
+    return f"map {_digest(key or secrets.token_hex())} "
+
+
+def _rows_of(tasks: Iterable[str], prefix: str) -> list[_Row]:
+    """A row is known by its text, so a later call may have them in another order, or have more."""
+    if isinstance(tasks, str) or not isinstance(tasks, Iterable):
+        raise UsageError("map takes a list of tasks. For one, use run.")
+    rows, seen = list[_Row](), Counter[str]()
+    for number, given in enumerate(tasks):
+        if number >= MOST_ROWS:
+            raise UsageError(f"map takes {MOST_ROWS:,} tasks at most: split them up.")
+        task = check_text(f"task at index {number}", given)
+        seen[digest := _digest(task)] += 1
+        rows.append(_Row(task, f"{prefix}{digest} {seen[digest]}"))
+    return rows
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
