@@ -1,5 +1,6 @@
 """Turns whatever a tool returned or raised into an envelope."""
 
+import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sized
 from pathlib import PurePath
@@ -10,6 +11,7 @@ import msgspec
 from outlay_protocol.envelope import NO_DATA, CallStatus, Envelope, failure
 from outlay_protocol.text import shorten, well_formed
 from outlay_workers.contract import InvalidArguments, ToolError, ToolResult
+from outlay_workers.media.kinds import is_pillow_image, kind_of
 
 LARGEST_DATA = 16_000
 """The most bytes of `data` that a model is shown at once."""
@@ -51,7 +53,23 @@ def _plain(value: Any) -> Any:
 
 
 def as_result(value: Any) -> ToolResult:
-    return value if isinstance(value, ToolResult) else ToolResult(value)
+    """Pictures and PDFs become attachments, since a model can make nothing of their base64."""
+    result = value if isinstance(value, ToolResult) else ToolResult(value)
+    is_list = isinstance(result.data, list | tuple)
+    items = result.data if is_list else [result.data]
+    if not any(map(_is_attachable, items)):
+        return result
+    attachments, shown = list(result.attachments), []
+    for item in items:
+        if _is_attachable(item):
+            attachments.append(item)
+            item = f"See attachment {len(attachments)}."
+        shown.append(item)
+    return dataclasses.replace(result, data=shown if is_list else shown[0], attachments=attachments)
+
+
+def _is_attachable(value: Any) -> bool:
+    return bool(kind_of(value)) if isinstance(value, bytes | bytearray) else is_pillow_image(value)
 
 
 def returned(summary: str, value: Any) -> Envelope:
@@ -67,6 +85,8 @@ def returned(summary: str, value: Any) -> Envelope:
         hint = ToolError.hint
     elif not is_complete:
         hint = "This is only part of what there is. Narrow the request to see the rest."
+    elif result.attachments:
+        hint = "Use this result, and what is attached to it."
     elif total == 0 or (isinstance(data, Sized) and not len(data)):
         hint = "It worked and found nothing. Don't retry it: change the request, or report that."
     else:
