@@ -1,5 +1,6 @@
 """A server's tools under Outlay's tool contract."""
 
+import base64
 import hashlib
 import itertools
 import json
@@ -16,9 +17,14 @@ from referencing.exceptions import Unresolvable
 
 from outlay.mcp import schemas
 from outlay.mcp.connection import Connection
+from outlay_protocol.attachments import Attachment
+from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import Effect, ToolSpec
 from outlay_protocol.text import shorten
-from outlay_workers.contract import InvalidArguments, ToolError
+from outlay_workers.contract import InvalidArguments, ToolError, ToolResult
+from outlay_workers.media.kinds import kind_of
+from outlay_workers.media.reading import read_all
+from outlay_workers.toolbox import call_without_blocking
 from outlay_workers.tools import AnyTool, Tool
 from outlay_workers.unquoting import unquoted
 
@@ -42,7 +48,10 @@ def _as_tool(name: str, connection: Connection, listed: types.Tool, timeout: flo
     parameters, effect = JsonSchema(connection.schemas[listed.name]), _effect(listed.annotations)
 
     async def call(**arguments: Any) -> Any:
-        return _data(await connection.call(listed.name, arguments, reads=effect == "read"))
+        result = await connection.call(listed.name, arguments, reads=effect == "read")
+        if result.is_error or not any(map(_encoded, result.content)):
+            return _data(result)
+        return await call_without_blocking(lambda: _with_attachments(result))
 
     spec = ToolSpec(
         name=name,
@@ -140,4 +149,33 @@ def _as_text(block: types.ContentBlock) -> str:
         return part.text
     if isinstance(part, types.ResourceLink):
         return f"[link to {part.name}: {shorten(part.uri, 500)}]"
-    return f"[{part.mime_type or 'binary'} content left out: only text can be shown]"
+    return f"[{part.mime_type or 'binary'} content left out: it can't be shown]"
+
+
+def _encoded(block: types.ContentBlock) -> str | None:
+    """The base64 of what may be a picture or a PDF."""
+    part = block.resource if isinstance(block, types.EmbeddedResource) else block
+    if isinstance(part, types.ImageContent):
+        return part.data
+    return part.blob if isinstance(part, types.BlobResourceContents) else None
+
+
+def _with_attachments(result: types.CallToolResult) -> ToolResult | str:
+    """The call has had its effect, so what can't be read leaves a note and no error."""
+    attachments: list[Attachment] = []
+    lines = []
+    for block in result.content:
+        line = _as_text(block)
+        try:
+            if kind_of(content := base64.b64decode(_encoded(block) or "")):
+                name = block.resource.uri if isinstance(block, types.EmbeddedResource) else ""
+                # With the earlier ones, since the limits are on all of them together.
+                attachments = read_all([*attachments, (name.partition("?")[0], content)])
+                line = f"[attached: {attachments[-1].name}]"
+        except UsageError as error:
+            line = f"[left out: {error}]"
+        except ValueError:
+            line = "[left out: content that is not valid base64]"
+        lines.append(line)
+    text = "\n".join(lines)
+    return ToolResult(text, attachments=attachments) if attachments else text

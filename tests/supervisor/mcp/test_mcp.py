@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -18,6 +19,7 @@ from outlay.mcp import connect, read_config
 from outlay.mcp.adapter import JsonSchema
 from outlay.testing import ScriptedModel, call
 from outlay_protocol.errors import UsageError
+from support.media import pdf, plain_picture
 from support.programs import require
 from support.rig import by_part, part, requests_of, supervising, until
 from support.tool_calls import Caller, sleepers, unique_seconds, wait_until
@@ -237,7 +239,7 @@ async def test_results_become_text_or_json():
         return {"type": "text", "text": words}
 
     image = {"type": "image", "data": "QUJD", "mimeType": "image/png"}
-    pdf = {
+    blob = {
         "type": "resource",
         "resource": {"uri": "a:b", "blob": "QUJD", "mimeType": "application/pdf"},
     }
@@ -247,11 +249,11 @@ async def test_results_become_text_or_json():
         async def giving(*content, **more):
             return await call("s__t", do="return", result={"content": content, **more})
 
-        mixed = await giving(text("hi"), image, pdf, note, structuredContent={"image": "QUJD"})
+        mixed = await giving(text("hi"), image, blob, note, structuredContent={"image": "QUJD"})
         assert mixed["data"].splitlines() == [
             "hi",
-            "[image/png content left out: only text can be shown]",
-            "[application/pdf content left out: only text can be shown]",
+            "[image/png content left out: it can't be shown]",
+            "[application/pdf content left out: it can't be shown]",
             "a note",
         ]
         assert (await giving(text('{"a": 1}'), structuredContent={"a": 1}))["data"] == {"a": 1}
@@ -260,6 +262,38 @@ async def test_results_become_text_or_json():
         failed = await giving(text("no luck"), isError=True)
         assert (failed["status"], failed["error_message"]) == ("error", "no luck")
         assert not (await giving(text("x" * 50_000)))["is_complete"]
+
+
+async def test_pictures_and_pdfs_are_attached_or_leave_a_note():
+    def binary(content, kind="image", media_type="image/png"):
+        return {"type": kind, "data": base64.b64encode(content).decode(), "mimeType": media_type}
+
+    png = plain_picture()
+    report = {"uri": "file:///a/report.pdf", "blob": base64.b64encode(pdf("Hi")).decode()}
+    content = [
+        binary(png, media_type="image/jpeg"),
+        {"type": "resource", "resource": report},
+        binary(png[:50]),
+        binary(png) | {"data": "A"},
+        binary(b"RIFF", "audio", "audio/wav"),
+        *[binary(png)] * 99,
+    ]
+    async with calling(s=plain()) as call:
+        intent = call.prepare("s__t", do="return", result={"content": content})
+        finished = await call.toolbox.run(intent.call_id)
+    result = json.loads(finished.result)
+    assert result["status"] == "success"
+    assert result["data"].splitlines()[:5] == [
+        "[attached: attachment 1]",
+        "[attached: report.pdf]",
+        "[left out: attachment 3 is a damaged or incomplete picture: save it again.]",
+        "[left out: content that is not valid base64]",
+        "[audio/wav content left out: it can't be shown]",
+    ]
+    assert "past 100 pictures" in result["data"].splitlines()[-1]
+    picture, document, *others = finished.attachments
+    assert (picture.parts[0].data, picture.parts[0].media_type) == (png, "image/png")
+    assert (document.parts[0], len(others)) == ("Page 1 of 1\nHi", 98)
 
 
 async def test_a_server_gets_its_own_variables_and_no_key(monkeypatch):
