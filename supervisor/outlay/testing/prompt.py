@@ -1,19 +1,23 @@
 """Counts a prompt's tokens, signs and checks its thinking, and caches its prefixes."""
 
 import hashlib
+import math
 from collections import OrderedDict
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
 import msgspec
 
-from outlay.testing.rules import Refused
+from outlay.testing.rules import Refused, check_images, image_size, is_before
 from outlay.testing.script import Json, blocks, tool_choice
 
 BYTES_PER_TOKEN = 3.5
 TOOL_BLOCK_TOKENS = 10
 _TOOL_PREAMBLE_TOKENS = 350
 _MESSAGE_TOKENS = 3
+_PATCH_SIDE = 28
+_MOST_IMAGE_TOKENS = 4_784
+_MOST_IMAGE_TOKENS_BEFORE_4_7 = 1_568
 
 _MOST_BREAKPOINTS = 4
 _LOOKBACK_BLOCKS = 20
@@ -23,6 +27,8 @@ _LIFETIMES = {"5m": 300, "1h": 3_600}
 _MOST_REMEMBERED = 20_000
 
 _encode = msgspec.json.Encoder(order="deterministic").encode
+_image_sizes: OrderedDict[bytes, tuple[int, int]] = OrderedDict()
+"""By digest, since every turn sends the earlier images again."""
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -60,6 +66,9 @@ class Prompt:
         """The lifetime asked for, by index in `prefixes`."""
         self._history = hashlib.sha256()
         self._setting: str = body["model"]
+        self._images: list[tuple[int, int]] = []
+        is_older = is_before(body["model"], (4, 7))
+        self._most_image_tokens = _MOST_IMAGE_TOKENS_BEFORE_4_7 if is_older else _MOST_IMAGE_TOKENS
         others = (n for part, n in _OTHER_SHORTEST_CACHED.items() if part in body["model"])
         self.shortest_cached = next(others, _SHORTEST_CACHED)
 
@@ -77,6 +86,7 @@ class Prompt:
                     self.tokens += _hidden_tokens(block, before, f"messages.{index}")
                 self._read(block)
         self._mark(body)
+        check_images(body["model"], self._images)
         if len(self.breakpoints) > _MOST_BREAKPOINTS:
             raise Refused(f"At most {_MOST_BREAKPOINTS} blocks may have cache_control")
 
@@ -92,8 +102,21 @@ class Prompt:
         meaning, framing = _meaning(block)
         self._history.update(block.get("type", "custom").encode() + meaning)
         self.tokens += framing + tokens_in(len(meaning))
+        inner = blocks(block.get("content")) if block.get("type") == "tool_result" else [block]
+        for position, part in enumerate(inner):
+            if part.get("type") == "image":
+                self._see(position, part["source"])
         self.prefixes.append(Prefix(self.tokens, self._history.digest(), self._setting))
         self._mark(block)
+
+    def _see(self, position: int, source: Json) -> None:
+        digest = hashlib.sha256(_encode(source)).digest()
+        width, height = size = _image_sizes.get(digest) or image_size(source)
+        remember(_image_sizes, digest, size)
+        self._images.append(size)
+        self._history.update(b"%d:%b" % (position, digest))
+        patches = math.ceil(width / _PATCH_SIDE) * math.ceil(height / _PATCH_SIDE)
+        self.tokens += min(patches, self._most_image_tokens)
 
     def _mark(self, holder: Json) -> None:
         if control := holder.get("cache_control"):
@@ -108,7 +131,7 @@ def _meaning(block: Json) -> tuple[bytes, int]:
     match block.get("type"):
         case "text":
             return block["text"].encode(), 0
-        case "thinking":
+        case "thinking" | "image":
             return b"", 0
         case "tool_use":
             return block["name"].encode() + _encode(block["input"]), TOOL_BLOCK_TOKENS
