@@ -1,16 +1,19 @@
 """The `@tool` decorator."""
 
+import functools
 import inspect
 import math
 import re
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from types import MethodType
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from outlay_protocol.budget import LARGEST_USD, require_positive
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import Effect, ToolSpec
+from outlay_workers.callables import Callee, Receiver, Wrapper
 from outlay_workers.contract import Preview, ToolContext
 from outlay_workers.parameters import Parameters, Signature
 
@@ -23,7 +26,7 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True, eq=False)
-class Tool(Generic[P, R]):
+class Tool(Wrapper, Generic[P, R]):
     """A function that a model may call. Calling it directly calls the function."""
 
     function: Callable[P, R]
@@ -33,6 +36,15 @@ class Tool(Generic[P, R]):
     normalise: Callable[[Any], object] | None = None
     preview: Callable[[ToolContext, Any], Preview] | None = None
     ask: bool | Callable[[Any], object] | None = None
+    receiver: Receiver | None = None
+    """What a method has yet to be bound to."""
+    options: "ToolOptions" = field(default_factory=lambda: ToolOptions())
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+        target = owner if self.receiver == "cls" else instance
+        if self.receiver is None or target is None:
+            return self
+        return replace(self, function=MethodType(self.function, target), receiver=None)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -73,19 +85,31 @@ def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P,
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
-    """Make a typed function, sync or async, into a tool. The model reads its docstring."""
+    """Make a typed function, method, partial or callable object, sync or async, into a tool.
+
+    The model reads its docstring, and never sees an argument that is already bound.
+    """
     if function is None:
         return lambda function: tool(function, **options)
-    name = options.get("name") or function.__name__
+    if isinstance(function, staticmethod | classmethod):
+        function = function.__func__
+    if not callable(function):
+        raise UsageError(f"A {type(function).__name__} can't be a tool: pass a function.")
+    callee = Callee(function)
+    # Or a partial of a tool would lose its effect, and its need of approval.
+    if earlier := next((layer for layer in callee.layers if isinstance(layer, Tool)), None):
+        options = earlier.options | options
+    name = options.get("name") or callee.name
     try:
         _check(name, options)
-        signature = Signature(function)
+        parameters = callee.parameters()
+        signature = Signature(parameters)
     except (UsageError, TypeError, NameError) as error:
         raise UsageError(f"`{name}` can't be a tool: {str(error).rstrip('.')}.") from error
     poll = options.get("poll", False)
     spec = ToolSpec(
         name=name,
-        description=inspect.getdoc(function) or name,
+        description=callee.description or name,
         input_schema=signature.schema,
         effect=options.get("effect", "write"),
         timeout=options.get("timeout", DEFAULT_TIMEOUT),
@@ -94,7 +118,21 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         max_usd=options.get("max_usd", 0.0),
     )
     hooks = options.get("validate"), options.get("normalise"), options.get("preview")
-    return Tool(function, spec, signature, *hooks, options.get("ask"))
+    if signature.context_type is not None and parameters[0].kind is inspect.Parameter.KEYWORD_ONLY:
+        function = _naming_context(function, parameters[0].name)
+    return Tool(function, spec, signature, *hooks, options.get("ask"), callee.receiver, options)
+
+
+def _naming_context(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A context is passed by position, which fails once a partial names an earlier argument."""
+
+    @functools.wraps(function)
+    def named(*args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[-1], ToolContext):
+            return function(*args[:-1], **{name: args[-1]}, **kwargs)
+        return function(*args, **kwargs)
+
+    return named
 
 
 def _check(name: str, options: ToolOptions) -> None:

@@ -21,6 +21,7 @@ from outlay.money.prices import Price
 from outlay.spec.plan import Plan
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import shorten
+from outlay_workers import typed
 
 DEFAULT_MODEL = "claude-sonnet-5-6"
 DEFAULT_TENANT = "default"
@@ -94,7 +95,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
                 changes["python_checks"] = [identity_of(c) for c in checks if callable(c)]
             if "output" in changes:
                 kind = changes.pop("output")
-                changes["output_schema"] = kind and msgspec.json.schema(kind)
+                changes["output_schema"] = kind and typed.schema_of(kind)
             plain = msgspec.json.encode(msgspec.structs.asdict(self) | changes)
             new = msgspec.json.decode(plain, type=Settings)
         except (msgspec.ValidationError, TypeError, UnicodeError, RecursionError) as error:

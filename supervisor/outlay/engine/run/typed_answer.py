@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from outlay_workers import typed
+
 _Standing = Literal["stated", "inline", "labelled", "mentioned"]
 """Plainly a value; the same in mid-sentence; one that ends the answer, after a colon; or one that
 may be mere prose."""
@@ -39,21 +41,20 @@ _CLOSED_TOO_SOON = re.compile(r'\s*+(?:[]}]|,\s*+"[^"\n]*+"\s*+:)')
 
 def typed_output(answer: str, kind: Any) -> Any:
     """The answer's last JSON value, as models draft first. Raises `msgspec.DecodeError`."""
-    decoder = msgspec.json.Decoder(kind)
     try:
-        return decoder.decode(_last_value(answer, decoder))
+        return typed.from_json(_last_value(answer, kind), kind)
     except (RecursionError, UnicodeError) as error:
         raise msgspec.DecodeError(f"JSON is unreadable: {error}") from error
 
 
-def _last_value(answer: str, decoder: msgspec.json.Decoder[Any]) -> str:
+def _last_value(answer: str, kind: Any) -> str:
     last = rival = None
     for text, standing in _pieces(answer):
         if standing == "inline" and _unrelated(last, text):
             rival = text
         elif standing in ("stated", "inline"):
             last, rival = text, None
-        elif _fits(text.lower() if text in ("True", "False") else text, decoder):
+        elif _fits(text.lower() if text in ("True", "False") else text, kind):
             # One number in brackets is more likely a citation or an index than a list.
             if standing == "labelled" or (last is None and text[0] == "[" and "," in text):
                 last, rival = text, None
@@ -78,9 +79,9 @@ def _unrelated(earlier: str | None, later: str) -> bool:
     return bool(first) and first.keys().isdisjoint(second)
 
 
-def _fits(text: str, decoder: msgspec.json.Decoder[Any]) -> bool:
+def _fits(text: str, kind: Any) -> bool:
     try:
-        decoder.decode(text)
+        typed.from_json(text, kind)
     except msgspec.DecodeError:
         return False
     return True
