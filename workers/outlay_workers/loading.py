@@ -12,6 +12,7 @@ from types import ModuleType
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSource
 from outlay_protocol.text import one_line
+from outlay_workers.callables import Callee
 from outlay_workers.tools import AnyTool, Tool
 
 _WITHOUT_TOOLS = {*sys.stdlib_module_names, "anthropic"}
@@ -34,7 +35,10 @@ def load_source(source: ToolSource) -> AnyTool:
     module = _import(None if by_path else source.module, source.file)
     found = getattr(module, source.attribute, None)
     if not isinstance(found, Tool):
-        raise UsageError(f"{source.file or source.module} has no tool `{source.attribute}`.")
+        raise UsageError(
+            f"{source.file or source.module} has no tool `{source.attribute}` when it is imported:"
+            " define it at the top level, or give it host=True."
+        )
     return found
 
 
@@ -53,14 +57,27 @@ def source_of(tool: AnyTool) -> ToolSource | None:
     return None
 
 
+def was_typed_in(tool: AnyTool) -> bool:
+    """Whether it comes from a notebook, a REPL or the like, which has no file to import."""
+    main = sys.modules.get("__main__")
+    is_own = getattr(Callee(tool).layers[-1], "__module__", None) == "__main__"
+    is_held = id(tool) in map(id, getattr(main, "__dict__", {}).values())
+    return (is_own or is_held) and _file_of(main) is None
+
+
+def _file_of(module: ModuleType | None) -> Path | None:
+    file = Path(getattr(module, "__file__", None) or "")
+    # The REPL of Python 3.13 leaves a file of its own there.
+    return file if file.is_file() and file.parent.name != "_pyrepl" else None
+
+
 def _importable(module: ModuleType) -> bool:
-    file = getattr(module, "__file__", None)
-    if not file or not Path(file).is_file():
+    if (file := _file_of(module)) is None:
         return False
     if module.__name__ != "__main__":
         return True
     # Importing a script with no such guard would run the whole program again.
-    statements = ast.parse(Path(file).read_bytes()).body
+    statements = ast.parse(file.read_bytes()).body
     return any(isinstance(s, ast.If) and "__main__" in ast.unparse(s.test) for s in statements)
 
 

@@ -10,7 +10,7 @@ from outlay.model.redaction import Redactor
 from outlay.spec.agents import REPORT_BLOCKED, SubmitTool
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
-from outlay_workers.loading import source_of
+from outlay_workers.loading import source_of, was_typed_in
 from outlay_workers.tools import AnyTool, Tool
 
 _RESERVED = ("delegate", REPORT_BLOCKED, *get_args(SubmitTool))
@@ -30,6 +30,9 @@ def by_name(tools: Iterable[AnyTool]) -> dict[str, AnyTool]:
             raise UsageError(
                 f"{getattr(tool, '__name__', tool)!r} is not a tool: mark it with @tool."
             )
+        if tool.receiver:
+            holder = "an instance" if tool.receiver == "self" else "its class"
+            raise UsageError(f"The tool `{tool.name}` is a method: take it from {holder}.")
         if tool.name in _RESERVED or named.setdefault(tool.name, tool) is not tool:
             raise UsageError(f"The tool name {tool.name!r} is taken: pass @tool(name=...).")
     return named
@@ -38,6 +41,12 @@ def by_name(tools: Iterable[AnyTool]) -> dict[str, AnyTool]:
 def spec_of(tool: AnyTool, *, must_import: bool) -> ToolSpec:
     source = source_of(tool)
     if must_import and not source and not tool.spec.host:
+        if was_typed_in(tool):
+            raise UsageError(
+                f"A worker process can't import the tool `{tool.name}` from a notebook or a REPL."
+                ' Mark it @tool(host=True) or pass Supervisor(isolation="task") to run it in this'
+                " process, or move it to the top level of a .py file and import it from there."
+            )
         raise UsageError(
             f"A worker process can't import the tool `{tool.name}`. Define it at the top level of a"
             ' module (in a script, put the rest under `if __name__ == "__main__":`), or mark it'
