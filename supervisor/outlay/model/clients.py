@@ -35,8 +35,10 @@ def default_client(*, on_asyncio: bool) -> anthropic.AsyncAnthropic:
 
 def tamed(client: Any) -> Any:
     """A copy that makes no request, and no span, that Outlay doesn't know of."""
-    if not inspect.iscoroutinefunction(getattr(client, "post", None)):
-        raise UsageError("client must be one of the anthropic SDK's async clients.")
+    if not _is_async_client(client):
+        raise UsageError(
+            f"client must be one of the anthropic SDK's async clients, {_mistake(client)}."
+        )
     url = client.base_url.copy_with(userinfo=b"")
     # No wait would mend this, unlike a server that is down.
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65_535:
@@ -47,6 +49,35 @@ def tamed(client: Any) -> Any:
                 f"{type(layer).__name__} sends requests that can't be budgeted: leave it out."
             )
     return client.with_options(max_retries=0, open_telemetry=False)
+
+
+def _is_async_client(client: Any) -> bool:
+    """By its shape, so that a proxy for one will do."""
+    return (
+        inspect.iscoroutinefunction(getattr(client, "post", None))
+        and isinstance(getattr(client, "base_url", None), httpx2.URL)
+        and all(hasattr(client, name) for name in ("messages", "middleware", "with_options"))
+    )
+
+
+def _mistake(given: Any) -> str:
+    """It names only classes, since the value may be a key, or hold one."""
+    if isinstance(given, str | bytes):
+        return "not a string: pass anthropic.AsyncAnthropic(api_key=..., base_url=...)"
+    if inspect.isroutine(given):
+        return "not a function: call it, and pass the client that it returns"
+    cls = given if isinstance(given, type) else type(given)
+    what = f"the class {cls.__name__}" if given is cls else f"an instance of {cls.__name__}"
+    for base in cls.__mro__:
+        if base.__name__ == "ScriptedModel":
+            return f"not {what}: pass ScriptedModel(...).client()"
+        name = "Async" + base.__name__.removeprefix("Async")
+        if name.startswith("AsyncAnthropic") and hasattr(anthropic, name):
+            return f"not {what}: pass anthropic.{name}(...)"
+    return (
+        f"not {what}: pass anthropic.AsyncAnthropic(...), with a base_url for any other server"
+        " that has the Messages API"
+    )
 
 
 def never_left(error: BaseException | None) -> bool:
