@@ -14,6 +14,9 @@ Fault = Literal["cut", "eof", "error", "stall", "drop", "unreachable", "overload
 _QUOTED_RESULTS = 3
 _LONGEST_QUOTE = 1_000
 _ASKS_FOR_WORDS = re.compile(r"(?i)\bwithout tools\b")
+_CLOSER, _PROBE = "You write the final answer to a task", "Reply with one word."
+"""How the system prompts of Outlay's own calls begin."""
+_WRAP_UP = "You must stop now, because"
 _OTHER_SUBTASKS = re.compile(r"^Other workers have these subtasks:(\n- .*)*", re.MULTILINE)
 
 
@@ -61,8 +64,7 @@ class Request:
         self.turn = sum(message["role"] == "assistant" for message in self.messages)
         self.can_call = bool(self.tools) and tool_choice(body) != "none"
         """The API would let a tool call through."""
-        told_not_to = self.turn and any(map(_ASKS_FOR_WORDS.search, self.notes[-1:]))
-        self.may_call = self.can_call and not told_not_to
+        self.may_call = self.can_call and not _asks_for_words(self)
         self.attempt = 0
         """How many earlier requests had the same `opening`, `turn` and `may_call`."""
 
@@ -138,7 +140,16 @@ class Director:
         return "Done."
 
 
+def _asks_for_words(request: Request) -> bool:
+    return bool(request.turn) and any(map(_ASKS_FOR_WORDS.search, request.notes[-1:]))
+
+
 def _is_work(request: Request) -> bool:
+    if not request.tools:
+        is_own = _text(request.body.get("system")).startswith((_CLOSER, _PROBE))
+        # A wrap-up may open a conversation, when it is given only a digest.
+        is_wrap_up = any(note.startswith(_WRAP_UP) for note in request.notes[-1:])
+        return not (is_own or is_wrap_up or _asks_for_words(request))
     return request.may_call and not {"submit_plan", "submit_verdict"}.intersection(request.tools)
 
 
