@@ -1,8 +1,9 @@
 """Tenants' accounts in JetStream's key-value store, changed only by compare-and-set."""
 
+import base64
 import random
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 import msgspec
@@ -12,9 +13,12 @@ from nats.js.kv import KeyValue
 
 from outlay.cluster.account import Account
 from outlay.cluster.connection import Connection, Unreachable
+from outlay.money.caps import PLAIN_NAME
 
 BUCKET = "outlay_tenants"
 _LONGEST_BACKOFF = 0.02
+_ENCODED = "_"
+"""No plain name starts with this."""
 
 
 class Accounts:
@@ -26,8 +30,7 @@ class Accounts:
 
     async def change(self, tenant: str, edit: Callable[[Account | None], Account | None]) -> None:
         """`edit` may be called many times, and returns what to store, if anything."""
-        # A key can't hold every name that a tenant can, such as one that ends with a dot.
-        key = tenant.replace(".", "=")
+        key = _key_of(tenant)
         while True:
             async with self._opened() as bucket:
                 account, revision = await _read(bucket, key)
@@ -44,7 +47,7 @@ class Accounts:
         async with self._opened():
             prefix = f"$KV.{BUCKET}."
             info = await self._connection.jetstream.stream_info(f"KV_{BUCKET}", f"{prefix}>")
-        return sorted(s.removeprefix(prefix).replace("=", ".") for s in info.state.subjects or ())
+        return sorted(_name_of(s.removeprefix(prefix)) for s in info.state.subjects or ())
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[KeyValue]:
@@ -56,6 +59,20 @@ class Accounts:
         except Unreachable:
             self._bucket = None
             raise
+
+
+def _key_of(tenant: str) -> str:
+    """A key has few characters to choose from, and can't end with a dot."""
+    if PLAIN_NAME.fullmatch(tenant):
+        return tenant.replace(".", "=")
+    return _ENCODED + base64.urlsafe_b64encode(tenant.encode()).decode()
+
+
+def _name_of(key: str) -> str:
+    if key.startswith(_ENCODED):
+        with suppress(ValueError):  # Someone else put it there.
+            return base64.urlsafe_b64decode(key.removeprefix(_ENCODED)).decode()
+    return key.replace("=", ".")
 
 
 async def _open(jetstream: JetStreamContext) -> KeyValue:

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import shlex
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
@@ -213,5 +214,5 @@ class SharedTenants(anyio.AsyncContextManagerMixin):
         lack = "has lost the cap of" if self._dealings[tenant].was_capped else "has no"
         return (
             f"The store at {self._settings.address} {lack} tenant {tenant!r}:"
-            f" run `outlay tenant set {tenant} --usd DOLLARS --nats URL`."
+            f" run `outlay tenant set {shlex.quote(tenant)} --usd DOLLARS --nats URL`."
         )

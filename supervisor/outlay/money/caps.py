@@ -12,8 +12,9 @@ from outlay_protocol.errors import UsageError
 WARN_AT = 0.8
 Period = Literal["day", "month"]
 
-# It also names the tenant's workspace, so it must be safe as a folder's name.
-_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
+PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
+"""Such a name serves as it is for a folder or a key. Any other is encoded for those."""
+_LONGEST_NAME = 254
 
 
 class Tenant(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,8 +46,15 @@ def share_of(room: int, held: int, least: int, most: int) -> Grant:
 
 
 def check_cap(name: str, usd: float | None, per: Period | None) -> None:
-    if not (isinstance(name, str) and _NAME.fullmatch(name)):
-        raise UsageError(f"A tenant's name is up to 64 of a-z, 0-9, _, . and -, not {name!r:.80}.")
+    is_text = isinstance(name, str) and name.isprintable()
+    if not (is_text and name.strip() and len(name) <= _LONGEST_NAME):
+        raise UsageError(
+            f"A tenant's name is 1 to {_LONGEST_NAME} printable characters, and not blank,"
+            f" unlike {name!r:.80}."
+        )
+    # An application's tools may well put the name in a path of their own.
+    if name.startswith(".") or "/" in name or "\\" in name:
+        raise UsageError(f"A tenant's name has no slash, and no dot first, unlike {name!r:.80}.")
     if per not in (None, "day", "month"):
         raise UsageError(f"per must be day or month, not {per!r}.")
     if usd is not None and usd != 0:

@@ -1,8 +1,11 @@
 """A folder for each tenant, marked so that the sandbox hides the others'."""
 
+import hashlib
 import os
+import re
 from pathlib import Path
 
+from outlay.money.caps import PLAIN_NAME
 from outlay_protocol.errors import OutlayError
 from outlay_workers.builtins.storage import write_bytes
 from outlay_workers.files.credentials import TENANTS_MARK
@@ -26,7 +29,7 @@ class Workspaces:
 
     def of(self, tenant: str, journal: Path | None) -> Path:
         self.prepare(journal)
-        folder = self.root / tenant
+        folder = self.root / _folder_name(tenant)
         if folder.is_symlink():
             raise OutlayError(f"{folder} is a link, which would show its tenant the others' work.")
         try:
@@ -34,3 +37,12 @@ class Workspaces:
         except OSError as error:
             raise OutlayError(f"Can't make the workspace {folder} ({error}).") from error
         return folder
+
+
+def _folder_name(tenant: str) -> str:
+    """In lower-case ASCII, since a disk may ignore case or normalise accents."""
+    if PLAIN_NAME.fullmatch(tenant):
+        return tenant
+    hint = "-".join(re.findall("[a-z0-9]+", tenant.lower()))[:40] or "tenant"
+    # No plain name has a plus.
+    return f"{hint}+{hashlib.sha256(tenant.encode()).hexdigest()[:32]}"

@@ -95,7 +95,7 @@ async def test_an_unknown_tenant_is_refused():
     ("name", "limits"),
     [
         ("../x", {}),
-        ("Acme", {}),
+        (" ", {}),
         ("a", {"usd": -1}),
         ("a", {"per": "week"}),
         ("a", {"runs_at_once": 0}),
