@@ -181,9 +181,16 @@ def _decode(arguments: str) -> dict[str, Any]:
 
 
 def _fingerprint(tool: str, meaning: object) -> str:
-    plain = msgspec.to_builtins(meaning, enc_hook=repr, str_keys=True, order="deterministic")
+    plain = msgspec.to_builtins(meaning, enc_hook=_comparable, str_keys=True, order="deterministic")
     canonical = msgspec.json.encode([tool, plain], order="sorted")
     return hashlib.blake2b(canonical, digest_size=12).hexdigest()
+
+
+def _comparable(value: Any) -> Any:
+    """A repr may leave fields out, and masks secrets."""
+    if hasattr(value, "get_secret_value"):
+        return value.get_secret_value()
+    return dict(value) if hasattr(value, "model_dump") else repr(value)
 
 
 def _first_argument(tool: AnyTool, arguments: dict[str, Any]) -> str:

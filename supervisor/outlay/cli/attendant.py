@@ -13,6 +13,7 @@ from outlay.cli.narration import narrate
 from outlay.cli.output import plain, print_line
 from outlay.cli.terminal import Interrupted, Terminal
 from outlay.concurrency import task_group
+from outlay.engine.books.draft import Withdrawn
 from outlay.runtime.run import Run
 from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.plan import Plan
@@ -29,6 +30,7 @@ class Attendant:
         self.terminal = Terminal()
         self.signalled = False
         self._run: Run | None = None
+        self._draft = ""
         self._asking = False
         self._held_back: list[Any] = []
         self._between_runs = anyio.CancelScope()
@@ -57,9 +59,10 @@ class Attendant:
             if self.terminal.animated:
                 group.start_soon(
                     self.terminal.show,
-                    lambda: tree.render(run.state, run.elapsed, hint),
+                    lambda: tree.render(run.state, run.elapsed, hint, self._draft),
                     lambda: self._pause(run, group.start_soon),
                 )
+                group.start_soon(self._follow_draft, run)
             async for event in run.events(after):
                 line = narrate(event, run.state.budget)
                 if line and (line.notable or not self.terminal.animated):
@@ -77,6 +80,11 @@ class Attendant:
                 except Interrupted:
                     pass
         return None
+
+    async def _follow_draft(self, run: Run) -> None:
+        self._draft = ""
+        async for piece in run.text():
+            self._draft = "" if isinstance(piece, Withdrawn) else self._draft + piece
 
     async def _hear_signals(self, task_status: TaskStatus[None]) -> None:
         under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN

@@ -15,8 +15,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "batch": {"usd": 10, "steps": 1_000, "deadline": 4 * 3_600},
 }
 _LARGEST_FILE = 1_000_000
-_PATHS = ("dir", "mcp", "tools", "nats_creds", "nats_ca", "nats_cert", "nats_key")
-_NOT_DEFAULTS = ("task", "config", "as_json", "plan", "plan_only")
+_PATHS = ("dir", "mcp", "tools", "instructions", "nats_creds", "nats_ca", "nats_cert", "nats_key")
+_NOT_DEFAULTS = ("task", "config", "as_json", "plan", "plan_only", "planner", "follows", "attach")
 
 
 def with_defaults(flags: dict[str, Any], known: click.Command) -> dict[str, Any]:
@@ -45,7 +45,9 @@ def _read(path: Path, known: click.Command) -> dict[str, Any]:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Can't read {path}: {error}") from error
-    values = {}
+    values: dict[str, Any] = {}
+    if "agents" in document:
+        values["agents"] = document.pop("agents")  # Checked with the other options.
     for key, value in document.items():
         name = key.replace("-", "_")
         if name not in params or name in values:

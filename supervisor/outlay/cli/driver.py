@@ -18,7 +18,7 @@ from outlay.cli.streams import task_with_input
 from outlay.runtime.run import Run
 from outlay.runtime.supervisor import Supervisor
 from outlay.spec.commands import check_text
-from outlay.spec.settings import DEFAULT_TENANT
+from outlay.spec.settings import DEFAULT_TENANT, Settings
 from outlay.state.run import RunState
 from outlay.store.journal import MEMORY, Journal
 from outlay_protocol.budget import Budget
@@ -29,12 +29,17 @@ EXIT_CODES = {"completed": 0, "failed": 1, "partial": 3, "waiting": 4, "cancelle
 
 def run(flags: Flags) -> int:
     budget = Budget(**launch.limits_in(flags))
-    options, tenant = launch.options_in(flags), flags["tenant"] or DEFAULT_TENANT
+    options = launch.options_in(flags)
     task = check_text("task", task_with_input(flags["task"]))
+    earlier = anyio.run(_saved_state, flags["follows"]) if flags["follows"] else None
+    tenant = flags["tenant"] or (earlier.tenant if earlier else DEFAULT_TENANT)
+    own: Any = {"attachments": flags["attach"], "follows": earlier.id if earlier else None}
     with _stdout_kept_for_the_answer():
-        setup = {"tools": launch.tools_in(flags), "mcp": flags["mcp"], **options}
-        setup["nats"] = nats_in(flags)
-        result = anyio.run(_drive, setup, lambda s: s.start(task, budget, tenant=tenant))
+        # The run has the options so that a follow-up keeps them, and its supervisor for a top-up.
+        setup = _setup(flags, earlier) | dict(options)
+        result = anyio.run(
+            _drive, setup, lambda s: s.start(task, budget, tenant=tenant, **options, **own)
+        )
     if flags["plan_only"] and result and result.status == "completed":
         print_json(msgspec.Raw(result.answer))
         return 0
@@ -44,14 +49,8 @@ def run(flags: Flags) -> int:
 def resume(flags: Flags) -> int:
     state = anyio.run(_saved_state, flags["run_id"])
     options, totals = launch.options_in(flags), launch.limits_in(flags)
-    mcp = flags["mcp"] or state.settings.mcp_file
     with _stdout_kept_for_the_answer():
-        if flags["tools"]:
-            tools = launch.tools_in(flags)
-        else:
-            tools = launch.saved_tools(state.tools, from_mcp=bool(mcp))
-        setup = {"tools": tools, "mcp": mcp, "nats": nats_in(flags, state.settings.nats)}
-        setup["dir"] = state.settings.dir  # Where its MCP servers start.
+        setup = _setup(flags, state)
         result = anyio.run(
             _drive, setup, lambda s: s.reopen(state.id, totals, **options), state.seq
         )
@@ -68,6 +67,18 @@ def demo(as_json: bool) -> int:
     code = _report(result, as_json)
     # Its looping worker is meant to be stopped.
     return 0 if result and result.stop_reason == "stuck" else code
+
+
+def _setup(flags: Flags, earlier: RunState | None) -> dict[str, Any]:
+    """For the supervisor. What the flags leave out is as it was for the `earlier` run."""
+    saved = earlier.settings if earlier else Settings()
+    mcp = flags["mcp"] or saved.mcp_file
+    if earlier and not flags["tools"]:
+        tools = launch.saved_tools(earlier.tools, from_mcp=bool(mcp))
+    else:
+        tools = launch.tools_in(flags)
+    workspace = flags.get("dir") or saved.dir
+    return {"tools": tools, "mcp": mcp, "nats": nats_in(flags, saved.nats), "dir": workspace}
 
 
 async def _saved_state(name: str) -> RunState:

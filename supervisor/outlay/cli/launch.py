@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from outlay.money.prices import Price
+from outlay.spec.commands import LONGEST_TEXT, check_text
 from outlay.spec.settings import OPTIONS, Options
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
@@ -24,6 +25,8 @@ def limits_in(flags: Flags) -> dict[str, Any]:
 def options_in(flags: Flags) -> Options:
     """Only those that were given."""
     flags = flags | {"checks": flags.get("check"), "plan": _plan(flags)}
+    if path := flags.get("instructions"):
+        flags["instructions"] = read_instructions(Path(path))
     options = {name: flags[name] for name in OPTIONS if flags.get(name) not in (None, ())}
     if prices := {model: Price(*rates) for model, rates in flags.get("price", ())}:
         options["prices"] = prices
@@ -58,7 +61,22 @@ def saved_tools(specs: Iterable[ToolSpec], *, from_mcp: bool) -> list[AnyTool]:
     return tools
 
 
+def read_instructions(path: Path) -> str:
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(LONGEST_TEXT + 1)
+    except OSError as error:
+        raise UsageError(f"Can't read the instructions {path}: {error.strerror}.") from error
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UsageError(f"{path} is not UTF-8 text: save it as that.")
+    return check_text(f"file {path}", text).strip()
+
+
 def _plan(flags: Flags) -> Any:
+    if flags.get("planner"):
+        return True
     if flags.get("plan") is None:
         return False if flags.get("no_plan") else None
     from outlay.spec.plan_file import load_plan

@@ -51,6 +51,11 @@ def _line(event: events.AnyEvent, budget: Budget) -> Line | None:
             return Line(f"waits for the model. {event.reason}", "yellow")
         case events.Waiting(on="workspace"):
             return Line("waits for another run's command in this workspace", "yellow")
+        case events.FellBack():
+            why = "its model is not answering" if event.reason == "outage" else "money is short"
+            return Line(f"goes on with {event.model}, because {why}", "yellow")
+        case events.FeePaid() if event.cost:
+            return Line(f"pays its tools {dollars(event.cost.usd)}", "cyan", notable=False)
         case events.Tried():
             return Line(f"before the work, `{event.command}` {event.outcome}", "dim")
         case events.Uncovered():

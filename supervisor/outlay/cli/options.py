@@ -120,5 +120,6 @@ tools = click.option(
 work = together(
     tools,
     click.option("--mcp", metavar="FILE", help="Offer the tools of these MCP servers."),
+    click.option("--instructions", metavar="FILE", help="Put its text in the system prompt."),
     settings("work"),
 )

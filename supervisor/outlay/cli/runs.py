@@ -17,7 +17,10 @@ from outlay.cli.records import run_argument
 @options.work
 @click.option("--no-plan", is_flag=True, default=None, help="Give it all to one worker.")
 @click.option("--plan", metavar="FILE", help="Run this plan (JSON or YAML), with no planner.")
+@click.option("--planner", is_flag=True, default=None, help="Plan a follow-up too.")
 @options.settings("planning")
+@click.option("--follows", metavar="RUN", help="Carry on that run's conversation.")
+@click.option("--attach", metavar="FILE", multiple=True, help="Show it a picture, PDF or text.")
 @click.option("--tenant", metavar="NAME", help="Whose cap it counts against.")
 @nats.supervising
 @options.as_json
@@ -29,8 +32,8 @@ def run(**flags: Any) -> int:
     from outlay.cli import driver, streams
     from outlay.cli.config import with_defaults
 
-    if flags["no_plan"] and flags["plan"]:
-        raise click.UsageError("--plan and --no-plan can't both be given.")
+    if sum(bool(flags[name]) for name in ("plan", "no_plan", "planner")) > 1:
+        raise click.UsageError("Give only one of --plan, --no-plan and --planner.")
     with streams.stderr_that_may_close():
         return driver.run(with_defaults(flags, run))
 

@@ -14,7 +14,6 @@ from outlay.cli.output import dollars, plain, status, table
 from outlay.state.run import RunState
 from outlay.state.worker import substance
 from outlay.store.journal import RunRecord
-from outlay_protocol.budget import Budget
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.text import one_line
 
@@ -25,6 +24,10 @@ def show(out: Console, record: RunRecord, history: list[events.AnyEvent], *, ful
     state = RunState.replay(history)
     out.print(plain(f"Run {record.run_id}: ", "bold") + status(record.status, record.stop_reason))
     out.print(plain(record.task))
+    if state.earlier:
+        out.print(plain(f"It follows run {state.earlier.run_id}.", "dim"))
+    for attachment in state.attachments:
+        out.print(plain(f"Attached: {attachment.name}", "dim"))
     if state.subtasks:
         out.print(Rule("Plan", align="left"))
         plan = table(["subtask", "after"], ["weight"], ["goal"])
@@ -39,7 +42,7 @@ def show(out: Console, record: RunRecord, history: list[events.AnyEvent], *, ful
         by_worker[event.worker if isinstance(event, events.WorkerEvent) else None].append(event)
     for worker, own in by_worker.items():
         out.print(Rule(plain(worker or "The run"), align="left"))
-        _tell(out, own, state.budget, full)
+        _tell(out, own, state, full)
 
     out.print(Rule("Money", align="left"))
     out.print(summary.accounts(state))
@@ -48,7 +51,7 @@ def show(out: Console, record: RunRecord, history: list[events.AnyEvent], *, ful
         out.print(plain(state.ended.result.answer))
 
 
-def _tell(out: Console, history: list[events.AnyEvent], budget: Budget, full: bool) -> None:
+def _tell(out: Console, history: list[events.AnyEvent], state: RunState, full: bool) -> None:
     def quote(text: str, style: str = "") -> None:
         shown = plain(text if full else one_line(text, _BRIEFLY), style)
         out.print(Padding(shown, (0, 0, 0, 11), expand=False))
@@ -59,6 +62,7 @@ def _tell(out: Console, history: list[events.AnyEvent], budget: Budget, full: bo
             case events.ModelCalled():
                 purpose = "" if event.purpose == "work" else f" ({event.purpose.replace('_', '-')})"
                 turn = f"{event.elapsed:6.1f}s  turn {event.turn}{purpose}"
+                turn += f", {event.model}" * (event.model != state.settings.model)
             case events.ModelReplied():
                 out.print(plain(turn, "bold") + plain(f"  {_bill(event)}"))
                 if event.error:
@@ -74,9 +78,9 @@ def _tell(out: Console, history: list[events.AnyEvent], budget: Budget, full: bo
                             quote(f"> {block['name']} {arguments}", "cyan")
             case events.ToolEnded():
                 quote(f"< {substance(decode_envelope(event.result))}", "dim")
-            case events.Briefed() | events.Noted():
+            case events.Briefed() | events.CarriedOn() | events.Noted():
                 quote(event.text, "italic")
-            case _ if line := narrate(event, budget):
+            case _ if line := narrate(event, state.budget):
                 out.print(plain(line.text, line.style))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
@@ -12,9 +13,16 @@ from outlay.state.worker import WorkerState
 from outlay_protocol.text import one_line
 
 _BAR_WIDTH = 16
+_DRAFT_LINES, _LONGEST_DRAFT = 8, 800
 
 
-def render(state: RunState, elapsed: float, hint: str = "") -> Table:
+def render(state: RunState, elapsed: float, hint: str = "", draft: str = "") -> Group:
+    """With the last lines of the answer that is being written."""
+    lines = draft[-_LONGEST_DRAFT:].splitlines()[-_DRAFT_LINES:]
+    return Group(_grid(state, elapsed, hint), *map(plain, lines))
+
+
+def _grid(state: RunState, elapsed: float, hint: str) -> Table:
     grid = Table.grid(padding=(0, 2), expand=True)
     for justify in ("left", "left", "right", "right"):
         grid.add_column(justify=justify, no_wrap=True)

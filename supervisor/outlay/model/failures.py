@@ -49,7 +49,7 @@ _CONTEXT = re.compile(
     r"(?i)(prompt|input|request|conversation|messages?)( is| was| are)?[ _]too[ _](long|large)"
     r"|context[ _-](window|length|size|limit)|(prompt|input) (length|token count|tokens)"
     r"|too many (input )?tokens|token limit|length of the messages|max_model_len"
-    r"|maximum model length|prompt exceeds"
+    r"|maximum model length|prompt exceeds|too (many images|much media)"
 )
 _RATE = re.compile(r"(?i)rate[ _-]?limit|per min|please wait|throttl")
 _OUTPUT = re.compile(

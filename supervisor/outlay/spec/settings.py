@@ -119,7 +119,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
                 changes["python_checks"] = [identity_of(c) for c in checks if callable(c)]
             if "output" in changes:
                 kind = changes.pop("output")
-                changes["output_schema"] = kind and msgspec.json.schema(kind)
+                changes["output_schema"] = kind and typed.schema_of(kind)
                 changes["output_name"] = kind and name_of_type(kind)
             if "context" in changes:
                 changes["context"] = _context(changes["context"])

@@ -26,6 +26,7 @@ class RunState:
         self.id, self.task, self.tenant = started.run_id, started.task, started.tenant
         self.budget, self.settings, self.tools = started.budget, started.settings, started.tools
         self.attachments, self.earlier = started.attachments, started.earlier
+        self.recap = started.earlier.recap if started.earlier else ""
         self.limits = events.limits_in(started)
         self.ledger = Ledger(self.limits.amount)
         self.calls_in_flight: dict[int, events.ModelCalled] = {}

@@ -1,5 +1,6 @@
 """Holds a tenant to its limits, inside the transaction that would pass them."""
 
+import shlex
 import sqlite3
 import time
 
@@ -19,7 +20,7 @@ def admit(
     if tenant.usd is None and not sharing and (server := shared_at(connection, name)):
         raise UsageError(
             f"The cap of {name} is kept at {server}: give --nats, or give it a cap on this"
-            f" machine with `outlay tenant set {name} --usd DOLLARS`."
+            f" machine with `outlay tenant set {shlex.quote(name)} --usd DOLLARS`."
         )
     if new and tenant.runs_per_minute:
         count, oldest = connection.execute(

@@ -38,7 +38,7 @@ def inherited(earlier: RunState, options: Options) -> Options:
 def left_by(earlier: RunState) -> events.Earlier:
     lone = earlier.plan[0] if len(earlier.plan) == 1 else None
     thread = _thread_of(lone, earlier) if lone and lone.conversation.messages else None
-    recap = "\n\n".join(filter(None, [earlier.earlier and earlier.earlier.recap, _recap(earlier)]))
+    recap = "\n\n".join(filter(None, [earlier.recap, _recap(earlier)]))
     if len(recap) > _LONGEST_RECAP:
         recap = f"…{recap[-_LONGEST_RECAP:]}"
     return events.Earlier(earlier.id, recap, thread)

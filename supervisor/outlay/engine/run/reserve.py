@@ -41,6 +41,4 @@ def reserve_for(state: RunState, tariffs: Tariffs, results: Sequence[str | None]
 
 def _told(state: RunState) -> int:
     """The bytes that every agent of the run is given."""
-    return len(
-        (state.settings.instructions + (state.earlier.recap if state.earlier else "")).encode()
-    )
+    return len((state.settings.instructions + state.recap).encode())

@@ -275,7 +275,7 @@ def _checks(state: RunState) -> str:
 
 
 def _earlier(state: RunState) -> str | None:
-    return state.earlier and f"The conversation so far:\n{state.earlier.recap}\n\nNow it goes on."
+    return state.recap and f"The conversation so far:\n{state.recap}\n\nNow it goes on."
 
 
 def _notes(state: RunState) -> str:
