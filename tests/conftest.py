@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 import trio.testing
 
+from outlay import Journal
 from support.cluster_rig import Server
 from support.command import Command
 from support.forking import nursery
@@ -81,3 +82,10 @@ def server(tmp_path_factory):
     """A NATS server."""
     with Server(tmp_path_factory.mktemp("nats"), "max_payload: 65536") as running:
         yield running
+
+
+@pytest.fixture
+async def journal():
+    """In memory, for several supervisors in turn. One on disk can't be used in virtual time."""
+    async with Journal(":memory:") as opened:
+        yield opened

@@ -18,8 +18,9 @@ import anyio
 import trio
 import trio.testing
 
-from outlay import Budget, Conflict, Decision, Journal, Supervisor, tool
+from outlay import Budget, Conflict, Decision, Journal, Supervisor, ToolContext, tool
 from outlay.pool.tasks import TaskLink
+from outlay.spec.settings import DEFAULT_MODEL
 from outlay.testing import Reply, ScriptedModel, call
 from outlay.testing.script import Fault
 from outlay_protocol.budget import PARTS
@@ -27,11 +28,13 @@ from support.rig import assert_sound, lookup
 
 MOST_SESSIONS = 12
 RETRY_AFTER = 20
+MOST_FEE = 0.01
+CHEAPER, DEARER = "claude-haiku-5-5", "claude-opus-5-6"
 # Two of the smallest turns, and the reserve for the answer, which in money is added later.
 ROOM_TOO_SMALL_TO_USE = {
     "usd": 0.045,
     "tenant": 0.05,
-    "tokens": 14_000,
+    "tokens": 15_000,
     "steps": 3,
     "tool_calls": 0,
     "deadline": 12.001,
@@ -68,7 +71,10 @@ class World:
             "verify": dice.random() < 0.7,
             "workers": dice.choice([1, 4]),
             "context_window": dice.choice([None, 8_000]),
+            "fallback": dice.choice([[], [], [CHEAPER], [DEARER, CHEAPER]]),
         }
+        self.overloaded_until = dice.choice([0, 0, 0, 8, 40])
+        self.fees = self.spent_earlier = 0
         self.model = ScriptedModel(self.respond, cache=dice.random() < 0.8, keep_requests=False)
         self.serial, self.changes, self.approved = 0, Counter(), set()
         self.links, self.seen, self.down = [], Counter(), False
@@ -76,7 +82,22 @@ class World:
             lookup,
             tool(self.change, name="write", timeout=20),
             tool(self.change, name="send", timeout=20, effect="irreversible"),
+            tool(self.pay, name="search", timeout=20, effect="read", max_usd=MOST_FEE),
+            tool(self.buy, timeout=20, max_usd=MOST_FEE),
         ]
+
+    async def pay(self, context: ToolContext, serial: str) -> str:
+        """Pay for something."""
+        self.fees += (fee := self.dice.choice([0, 0.004, MOST_FEE]))
+        await anyio.sleep(self.dice.choice([0, 1, 5, 99]))
+        if self.dice.random() < 0.9:
+            context.charge(usd=fee)
+        return f"paid for {serial}"
+
+    async def buy(self, context: ToolContext, serial: str) -> str:
+        """Change something, for a fee."""
+        self.changes[serial] += 1
+        return await self.pay(context, serial)
 
     async def change(self, serial: str) -> str:
         """Change something."""
@@ -86,6 +107,8 @@ class World:
 
     def respond(self, request):
         dice = self.dice
+        if request.model == DEFAULT_MODEL and anyio.current_time() < self.overloaded_until:
+            return Reply(status=529)
         if dice.random() < self.fault_rate:
             return Reply(**{"text": "lost"} | dice.choice(FAULTS))
         if dice.random() < 0.01:
@@ -114,7 +137,8 @@ class World:
 
     def tool_call(self):
         self.serial += 1
-        (name,) = self.dice.choices(["lookup", "write", "send", "delegate"], [10, 6, 1, 1.5])
+        odds = {"lookup": 10, "write": 6, "send": 1, "delegate": 1.5, "search": 2, "buy": 1}
+        (name,) = self.dice.choices([*odds], odds.values())
         if name == "lookup":
             query = self.dice.choice(["same", str(self.serial)])
             return name, {"query": query, "size": self.dice.choice([100, 5_000, 30_000])}
@@ -127,7 +151,7 @@ class World:
 
     async def approver(self, request):
         await anyio.sleep(self.dice.choice([0, 500]))
-        return self.decide(request)
+        return self.decide(request) if self.dice.random() < 0.8 else None
 
     def arrange_trouble(self, run, group):
         """Pick events of this session at which things go wrong."""
@@ -151,6 +175,7 @@ class World:
                     run.cancel(self.dice.choice(run.state.unfinished))
 
         def listen(event):
+            self.seen[event.type] += event.type in ("fee_paid", "fell_back", "carried_on")
             if trouble := troubles.get(event.seq):
                 self.seen[trouble] += 1
                 # From this event on, nothing more reaches the journal.
@@ -177,11 +202,12 @@ class World:
             assert result.answer.strip()
             assert "Outlay failed" not in (result.error or ""), result.error
             assert not self.model.refused, self.model.refused
-            assert self.model.usd <= min(self.budget.usd, self.tenant_cap or 1e9)
+            cap_left = (self.tenant_cap or 1e9) - self.spent_earlier
+            assert self.model.usd + self.fees <= min(self.budget.usd, cap_left) + 1e-9
             if not self.down:
-                await assert_sound(supervisor, self.model, result, self.budget)
+                await assert_sound(supervisor, self.model, result, self.budget, self.fees)
                 tenant = await supervisor.tenants.get("default")
-                assert abs(tenant.spent_usd - result.spent.usd) < 1e-9
+                assert abs(tenant.spent_usd - self.spent_earlier - result.spent.usd) < 1e-9
                 assert tenant.spent_usd <= (self.tenant_cap or 1e9)
                 assert result.spent.seconds <= run.state.limits.seconds + 1
                 self.assert_no_room_was_left(run.state, result, tenant)
@@ -205,8 +231,17 @@ class World:
             unusable += RETRY_AFTER
         # A reply that keeps being cut off is only worth asking for with more room than it had.
         longest = max((w.cut_at for w in state.workers.values() if w.cuts > 1), default=0)
+        longest += len(state.recap)  # A follow-up's shortest turn may have that in it.
         unusable += 2 * longest * {"usd": 11e-6, "tenant": 11e-6, "tokens": 1}.get(limit, 0)
         assert total - used <= unusable, f"{total - used} {limit} left"
+
+    def follow(self, result):
+        """The next session starts a follow-up, which has a bill of its own."""
+        self.options["follows"] = result.run_id
+        self.options["plan"] = self.dice.random() < 0.2
+        self.options["instructions"] = self.dice.choice(["", "", "Be brief."])
+        self.spent_earlier += result.spent.usd
+        self.model, self.fees = ScriptedModel(self.respond, keep_requests=False), 0
 
     async def live(self):
         async with Journal(":memory:") as journal:
@@ -230,6 +265,9 @@ class World:
                     steps = self.budget.steps
                     more = {"usd": self.budget.usd * 1.5, "steps": steps and steps + 5}
                     self.budget = Budget(**{**stated(self.budget), **more})
+                elif not crashed and sessions > 1 and self.dice.random() < 0.25:
+                    self.follow(result)
+                    run_id = None
                 elif not crashed and result.status not in ("cancelled", "waiting"):
                     break
             assert set(self.changes.values()) <= {1}, "a change ran twice"

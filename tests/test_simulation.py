@@ -16,6 +16,7 @@ def test_the_promises_hold_under_random_faults():
             error.add_note(f"To replay it: python tests/simulation.py {seed}")
             raise
     assert seen.keys() >= {"crash", "death", "cancelled", "done", "usd", "steps"}
+    assert seen.keys() >= {"fee_paid", "fell_back", "carried_on"}
 
 
 def test_a_seed_replays_exactly():

@@ -22,7 +22,7 @@ from outlay.store.schema import MIGRATIONS
 from outlay.testing import Reply, ScriptedModel, call
 from outlay_protocol.messages import FileChange
 from outlay_workers.contract import Preview
-from support.rig import by_part, part, supervising, until
+from support.rig import by_part, part, picture, supervising, until
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -63,6 +63,11 @@ def model():
         "wordy": wordy,
         "Ask first": [call("send", text="second"), "sent"],
         "Rest": "rested",
+        "Chat": lambda request: (
+            Reply(status=529, retry_after=60)
+            if "sonnet" in request.model
+            else [call("snap"), "seen", "again"][min(request.turn, 2)]
+        ),
         "Count": [*(call("look", text=str(n)) for n in range(8)), "counted"],
         "Stall": lambda request: (
             "recovered" if request.attempt or "Again" in request.opening else Reply(fault="stall")
@@ -80,6 +85,24 @@ async def append(journal, run_id, *more):
     for event in more:
         recorder.emit(event)
     await recorder.commit()
+
+
+async def chat(journal):
+    """Under a supervisor of its own, for which the model stays overloaded."""
+
+    def snap() -> bytes:
+        """Take a picture."""
+        return picture()
+
+    paid = [tool(snap, effect="read", max_usd=0.01)]
+    async with supervising(model(), paid, journal=journal, dir="/usr/sbin") as supervisor:
+        options = {
+            "fallback": ["claude-haiku-5-5"],
+            "context": {"id": 7},
+            "instructions": "Be kind.",
+        }
+        first = await supervisor.run("Chat.", attachments=[picture()], **options)
+        await supervisor.run("And again.", follows=first.run_id)
 
 
 async def write(path):
@@ -106,6 +129,7 @@ async def write(path):
         await append(
             supervisor.journal, whole.id, events.Changed([gone], ["b"]), events.Undone([gone.path])
         )
+        await chat(path.with_suffix(".live"))
         await supervisor.run("Ask first.")
         idle = [Subtask(name, "Rest.", after=["count"]) for name in "xyz"]
         plan = Plan([Subtask("count", "Count."), *idle])
@@ -133,8 +157,8 @@ async def test_it_opens_whole_and_its_runs_carry_on(version, tmp_path, monkeypat
     monkeypatch.setattr(time, "time", lambda: written_at + 1)
 
     async with Journal(path) as journal:
-        records = crashed, short, waiting, whole = await journal.runs()
-        assert [r.status for r in records] == ["interrupted", "partial", "waiting", "completed"]
+        records = crashed, short, waiting, *_, whole = await journal.runs()
+        assert [r.status for r in records[:4]] == ["interrupted", "partial", "waiting", "completed"]
         history = [event for r in records async for event in journal.events(r.run_id)]
         assert len(history) == stored
         if version == len(MIGRATIONS):
@@ -151,6 +175,8 @@ async def test_it_opens_whole_and_its_runs_carry_on(version, tmp_path, monkeypat
             assert (await supervisor.resume(waiting.run_id)).answer == "sent"
             finished = await supervisor.resume(short.run_id, {"steps": 40, "tool_calls": 20})
             assert (finished.subtasks[0].answer, finished.spent.tool_calls) == ("counted", 8)
+            follow_up = await supervisor.run("Rest.", follows=waiting.run_id)
+            assert (follow_up.answer, follow_up.spent.steps) == ("sent", 1)
             await supervisor.steer(crashed.run_id, "Again.")
             recovered = await supervisor.resume(crashed.run_id)
             assert (recovered.answer, recovered.spent.unconfirmed_usd) == (

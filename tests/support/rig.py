@@ -1,5 +1,6 @@
 """A supervisor on a scripted model, and the tools and scripts that many tests use."""
 
+import io
 import re
 from contextlib import asynccontextmanager
 
@@ -33,6 +34,13 @@ def recorded(name, effect="write", seconds=0, **options):
         return f"did {text}"
 
     return tool(act, name=name, effect=effect, **options), begun
+
+
+def picture(side=100, colour="black"):
+    from PIL import Image
+
+    Image.new("RGB", (side, side), colour).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def job(steps, key="k", size=100, thinking=20):
@@ -115,13 +123,13 @@ async def run_with_events(model, /, budget=None, task="Do the task.", **options)
     return result, history
 
 
-async def assert_sound(supervisor, model, result, budget):
-    """What must hold of every run, by the model's own bill."""
+async def assert_sound(supervisor, model, result, budget, fees=0):
+    """What must hold of every run, by the model's own bill and what its tools really paid."""
     state = await supervisor.journal.state(result.run_id)
     spent, limit = result.spent, state.limits.amount
     assert all(state.limits.total(name) == pytest.approx(n) for name, n in budget.stated.items())
     assert result.answer.strip()
-    assert spent.usd - spent.unconfirmed_usd - 1e-9 <= model.usd <= spent.usd + 1e-9
+    assert spent.usd - spent.unconfirmed_usd - 1e-9 <= model.usd + fees <= spent.usd + 1e-9
     assert spent.usd <= budget.usd
     assert model.tokens <= spent.tokens <= limit.tokens
     assert model.calls <= spent.steps <= limit.steps

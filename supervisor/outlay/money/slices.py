@@ -1,40 +1,80 @@
-"""How one budget is handed out, a slice at a time, to many runs."""
+"""How one budget is handed out, a slice at a time, to many rows of work.
 
-from outlay_protocol.budget import NOTHING, Amount
+The ceiling holds because what is spent, and the slices that are out, never pass the budget.
+"""
+
+from collections import deque
+from typing import Generic, NamedTuple, TypeVar
+
+from outlay_protocol.budget import NOTHING, Amount, Part
+
+Row = TypeVar("Row")
 
 _MOST_OUT = 0.25
 """A crash may cost all that is out, so that is kept to this share of what is left."""
 _GROWTH = 4
+_FIRST_AT_ONCE = 4
+"""Until some have finished, nobody knows what a row costs, and nothing is cached."""
+_ENOUGH_TO_TELL = 3
 
 
-class Slices:
-    def __init__(self, limit: Amount) -> None:
-        self._limit, self._out, self._times = limit, NOTHING, 1
-        self.spent = self._dearest = self._last = NOTHING
+class Slice(NamedTuple):
+    amount: Amount
+    times: int
+
+
+class Slices(Generic[Row]):
+    def __init__(self, limit: Amount, most_at_once: int) -> None:
+        self._limit, self._most_at_once = limit, most_at_once
+        self.spent = self._out = self._dearest = NOTHING
+        self.due: deque[Row] = deque()
+        self.under_way = self._sufficed = 0
+        self._short: list[Row] = []
+        """They wait until the others have had their turn, so that a runaway can't starve those."""
+        self._times = 1
 
     @property
     def left(self) -> Amount:
         return self._limit.beyond(self.spent + self._out)
 
-    def take(self, least: Amount, useful: Amount, at_once: int) -> Amount | None:
-        """None if there isn't `least`, or if it should wait for another slice to come back."""
-        left = self.left
-        # Only money is lost in a crash, so the other parts are simply shared out.
-        fair = Amount(0, *(part // (2 * at_once) for part in left.parts()[1:]))
-        wanted = (useful + self._dearest.scaled(2)).combine(max, fair).scaled(self._times)
-        at_risk = self._out.nano_usd + wanted.nano_usd > _MOST_OUT * (left + self._out).nano_usd
-        if left.lacks(least) or (self._out and (at_risk or left.lacks(wanted))):
-            return None
-        self._last = wanted.within(left)
-        self._out += self._last
-        return self._last
-
-    def give_back(self, share: Amount, spent: Amount, *, sufficed: bool) -> None:
-        self._out, self.spent = self._out - share, self.spent + spent
+    def recall(self, spent: Amount, *, sufficed: bool) -> None:
+        self.spent += spent
         if sufficed:
             self._dearest = self._dearest.combine(max, spent)
 
-    def grow(self) -> bool:
-        """For runs whose slices were too small. Returns whether the next can be any larger."""
-        self._times *= _GROWTH
-        return self._last.nano_usd < self.left.nano_usd
+    def next_row(self) -> Row | None:
+        if self._short and not (self.due or self.under_way):
+            self._grow()
+        return self.due[0] if self.due else None
+
+    def take(self, least: Amount, useful: Amount) -> Slice | None:
+        """For the next row. None if there isn't `least`, or it should wait for another to end."""
+        left, at_once = self.left, min(_FIRST_AT_ONCE + self._sufficed, self._most_at_once)
+        # Only money is lost in a crash, so the other parts are simply shared out.
+        fair = Amount(0, *(part // (2 * self._most_at_once) for part in left.parts()[1:]))
+        wanted = useful.scaled(self._times).combine(max, useful + self._dearest.scaled(2))
+        wanted = wanted.combine(max, fair)
+        at_risk = self._out.nano_usd + wanted.nano_usd > _MOST_OUT * (left + self._out).nano_usd
+        crowded = self.under_way >= at_once or at_risk or left.lacks(wanted)
+        if left.lacks(least) or (self.under_way and crowded):
+            return None
+        self.due.popleft()
+        self.under_way += 1
+        self._out += (amount := wanted.within(left))
+        return Slice(amount, self._times)
+
+    def give_back(self, row: Row, taken: Slice, spent: Amount, lacked: Part | None) -> None:
+        self._out, self.under_way = self._out - taken.amount, self.under_way - 1
+        self.recall(spent, sufficed=not lacked)
+        if not lacked:
+            self._sufficed += 1
+        elif taken.times < self._times:
+            self.due.appendleft(row)
+        elif getattr(self._limit - self.spent, lacked) > getattr(taken.amount - spent, lacked):
+            self._short.append(row)
+            if len(self._short) >= max(_ENOUGH_TO_TELL, self._sufficed):  # These are no outliers.
+                self._grow()
+
+    def _grow(self) -> None:
+        self.due.extendleft(reversed(self._short))
+        self._short, self._sufficed, self._times = [], 0, self._times * _GROWTH

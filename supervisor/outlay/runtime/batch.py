@@ -1,7 +1,4 @@
-"""Many small tasks under one budget. Each row is a run, with a slice of that budget as its own.
-
-The ceiling holds because what rows have spent, and the slices that are out, never pass the budget.
-"""
+"""Many small tasks under one budget. Each row is a run, with a slice of that budget as its own."""
 
 import hashlib
 import secrets
@@ -11,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import anyio
+from anyio.abc import TaskGroup
 
 from outlay.concurrency import task_group
 from outlay.engine.books.stops import EXPLANATIONS
 from outlay.engine.run import preflight
 from outlay.errors import Busy, Conflict
 from outlay.money import policy
-from outlay.money.slices import Slices
+from outlay.money.slices import Slice, Slices
 from outlay.runtime.dispatcher import Dispatcher
 from outlay.runtime.intake import NewRun
 from outlay.runtime.run import Run
@@ -62,10 +60,11 @@ class Batch:
             name: off for name, off in _SMALL_TASK.items() if name not in self._intake.options
         }
         self._options = cast(Options, defaults | dict(options))
-        self._settings, self._code, limits = self._intake.terms(budget, self._options)
-        self._budget, self._slices = budget, Slices(limits.amount)
-        self._ends = anyio.current_time() + limits.seconds
-        self._under_way = self._failures = 0
+        self._settings, self._code, self._limits = self._intake.terms(budget, self._options)
+        self._budget, at_once = budget, min(dispatcher.max_runs, _MOST_AT_ONCE)
+        self._slices = Slices[_Row](self._limits.amount, at_once)
+        self._ends = anyio.current_time() + self._limits.seconds
+        self._failures = 0
         self._changed = Pulse()
         self._stop: tuple[StopReason, str | None] | None = None
         self._lacking: StopReason = "usd"
@@ -76,60 +75,47 @@ class Batch:
         return self._slices.spent.usd
 
     async def carry_out(self) -> list[Result]:
+        if self._rows:
+            preflight.check_budget(self._limits, self._cost_of(self._rows[0]), self._settings)
         await self._recall()
         due = [row for row in self._rows if not (row.result and row.result.stop_reason in _FINAL)]
         self.finished = self.size - len(due)
-        # Each has its turn before any gets more, so that a runaway can't starve the rest.
-        while due and not self._stop:
-            before = self._slices.spent
-            try:
-                await self._go_through(due)
-            except* OutlayError as refusals:
-                raise refusals.exceptions[0] from None
-            due = [row for row in due if row.result and row.result.stop_reason in PARTS]
-            if not self._slices.grow() and self._slices.spent == before:
-                break
+        self._slices.due.extend(due)
+        try:
+            async with task_group() as running:
+                await self._hand_out(running)
+        except* OutlayError as refusals:
+            raise refusals.exceptions[0] from None
         return [row.result or self._not_started() for row in self._rows]
 
-    async def _go_through(self, rows: list[_Row]) -> None:
-        async with task_group() as running:
-            for row in rows:
-                if not (share := await self._slice_for(row)):
-                    if self._stop:
-                        return
-                    continue
-                self._under_way += 1
-                running.start_soon(self._run, row, share)
-
-    async def _slice_for(self, row: _Row) -> Amount | None:
-        intake, most = self._intake, min(self._dispatcher.max_runs, _MOST_AT_ONCE)
-        terms = row.task, (), self._settings, intake.tools, intake.services
-        least, useful = (
-            preflight.least_budget(*terms, output) + Amount(steps=1, tool_calls=1)
-            for output in (policy.LEAST_OUTPUT, policy.USEFUL_OUTPUT)
-        )
-        while not self._stop:
+    async def _hand_out(self, running: TaskGroup) -> None:
+        slices = self._slices
+        while not self._stop and ((row := slices.next_row()) or slices.under_way):
+            least = self._cost_of(row) if row else NOTHING
             if anyio.current_time() >= self._ends:
                 self._stop = "deadline", None
-            elif self._under_way < most and (share := self._slices.take(least, useful, most)):
-                return share
-            elif not self._under_way:
-                self._lacking = self._slices.left.lacks(least) or "usd"
-                break
-            else:
+            elif row and (taken := slices.take(least, self._cost_of(row, policy.USEFUL_OUTPUT))):
+                running.start_soon(self._run, row, taken)
+            elif slices.under_way:
                 await self._changed.next().wait()
-        return None
+            else:  # A shorter row may still fit.
+                self._lacking = slices.left.lacks(least) or "usd"
+                slices.due.popleft()
 
-    async def _run(self, row: _Row, share: Amount) -> None:
-        run, before = await self._begin(row, row.spent + share), row.spent
+    def _cost_of(self, row: _Row, output: int = policy.LEAST_OUTPUT) -> Amount:
+        terms = row.task, (), self._settings, self._intake.tools, self._intake.services, output
+        return preflight.least_budget(*terms) + Amount(steps=1, tool_calls=1)
+
+    async def _run(self, row: _Row, taken: Slice) -> None:
+        run, before = await self._begin(row, row.spent + taken.amount), row.spent
         row.run_id, row.result = run.id, await run.see_through()
         row.spent, result = run.state.ledger.run.spent, row.result
-        self._slices.give_back(share, row.spent - before, sufficed=result.stop_reason == "done")
+        lacked = next((part for part in PARTS if part == result.stop_reason), None)
+        self._slices.give_back(row, taken, row.spent - before, lacked)
         self._failures = (self._failures + 1) * (result.status == "failed")
         if result.stop_reason == "tenant" or self._failures >= _MOST_FAILURES_RUNNING:
             self._stop = result.stop_reason, result.error
-        self.finished += result.stop_reason not in PARTS
-        self._under_way -= 1
+        self.finished += not lacked
         self._changed.send()
 
     async def _begin(self, row: _Row, total: Amount) -> Run:
@@ -167,7 +153,7 @@ class Batch:
             else:
                 ledger = (await journal.state(record.run_id)).ledger
                 spent = ledger.run.spent + ledger.run.held
-            self._slices.give_back(NOTHING, spent, sufficed=record.status == "completed")
+            self._slices.recall(spent, sufficed=record.status == "completed")
             if row:
                 row.run_id, row.result, row.spent = record.run_id, result, spent
 

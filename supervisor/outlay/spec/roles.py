@@ -25,7 +25,7 @@ class CastAgent(msgspec.Struct, frozen=True, kw_only=True):
     effort: Effort | None
     tools: Sequence[str] | None = None
     reach: Literal["all", "reads", "none"]
-    """Which of the run's tools it may be given. With all of them it may also delegate."""
+    """Which of the run's tools it may be given."""
     sees_attachments: bool = True
     ends_by: SubmitTool | None = None
     """The tool that it must call to finish. With none, it finishes by replying."""
@@ -37,6 +37,11 @@ class CastAgent(msgspec.Struct, frozen=True, kw_only=True):
     """
     operation: str = "invoke_agent"
     """What traces call its work."""
+
+    @property
+    def may_delegate(self) -> bool:
+        """Not with a list of tools that lacks it, or it could have another use the rest."""
+        return self.reach == "all" and (self.tools is None or "delegate" in self.tools)
 
 
 WORKER_INSTRUCTIONS = (

@@ -16,6 +16,13 @@ def digest(state: RunState, worker: WorkerState, most: int = 8_000) -> str:
     return "\n".join(filter(None, [summary, *reversed(lines)]))
 
 
+def notes_to_go_on_from(state: RunState, worker: WorkerState, most: int) -> str:
+    """A digest to replace its conversation, which in a follow-up began before this run."""
+    if not (worker.carried_on and worker.summary is None):
+        return digest(state, worker, most)
+    return f"{state.recap[-most // 2 :]}\n{digest(state, worker, most // 2)}".strip()
+
+
 def unreported(state: RunState, worker: WorkerState) -> list[str]:
     """What its children have found but not yet handed over."""
     awaited = {worker.key_of(call) for call in worker.unanswered}

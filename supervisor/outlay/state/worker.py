@@ -63,6 +63,7 @@ class WorkerState:
     notes: list[str]
     """What it has yet to be told."""
     attachments: Sequence[Attachment] = ()
+    carried_on: bool = False
     fallback: str | None = None
     spent_on: dict[str, Amount] = field(default_factory=dict)
     """By model."""
@@ -144,7 +145,7 @@ class WorkerState:
             name: OpenCall(name, "", "{}", result=r) for name, r in thread.results.items()
         }
         self.notes[:0] = [*thread.news, event.text]
-        self.cached_at = thread.cached_at
+        self.cached_at, self.carried_on = thread.cached_at, True
 
     def tell(self, instruction: str) -> None:
         self.instructions.append(instruction)

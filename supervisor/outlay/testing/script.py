@@ -191,11 +191,12 @@ def _text(content: str | list[Json] | None) -> str:
 
 
 def _results(among: Iterable[Json]) -> list[Any]:
-    return [_parse(_text(b.get("content"))) for b in among if b["type"] == "tool_result"]
+    return [_parse(blocks(b.get("content"))) for b in among if b["type"] == "tool_result"]
 
 
-def _parse(text: str) -> Any:
+def _parse(content: list[Json]) -> Any:
+    """Any attachments come after the JSON."""
     try:
-        return json.loads(text)
+        return json.loads(_text(content[:1]))
     except ValueError:
-        return text
+        return _text(content)

@@ -4,6 +4,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import anyio
+import anyio.lowlevel
 import httpx2
 
 from outlay.testing.wire import Response, Unreachable
@@ -47,6 +48,8 @@ class _Body(httpx2.AsyncByteStream):
     async def __anext__(self) -> bytes:
         for piece in self._pieces:
             if isinstance(piece, bytes):
+                if b"text_delta" in piece:  # So that a reader of the text sees it come.
+                    await anyio.lowlevel.checkpoint()
                 return piece
             await anyio.sleep(min(piece, self._patience))
             if piece > self._patience:

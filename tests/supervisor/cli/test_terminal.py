@@ -9,7 +9,7 @@ import pexpect
 import pytest
 from pexpect.fdpexpect import fdspawn
 
-from outlay.testing import ScriptedModel, call
+from outlay.testing import Reply, ScriptedModel, call
 from support.command import UNRULY, alive, wait_until
 from support.forking import Forked
 from support.rig import part
@@ -108,3 +108,13 @@ def test_a_plan_is_sent_back_and_edited_and_more_budget_is_added(outlay, termina
     answer(screen, "Add how many steps?", "10\r")
     assert (exit_code(screen), len(outlay.lines("log"))) == (0, 16)
     assert "Think again." in model.requests[1].notes[0]
+
+
+def test_the_answer_shows_before_it_is_verified(outlay, terminal):
+    def script(request):
+        return Reply(delay=60) if "submit_verdict" in request.tools else "A \x1b[2J[bold]draft."
+
+    outlay.serve(ScriptedModel(script))
+    screen = terminal("--no-plan", "--verify")
+    answer(screen, "A \\x1b[2J[bold]draft.", "\x03")
+    assert exit_code(screen) == 130

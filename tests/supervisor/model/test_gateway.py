@@ -206,7 +206,7 @@ async def test_content_whose_cost_cannot_be_bounded_is_refused():
     with pytest.raises(UsageError, match="can't be bounded"):
         Supervisor(tools=[{"type": "web_search_20250305", "name": "web_search"}])
     async with supervising(ScriptedModel()) as supervisor:
-        with pytest.raises(UsageError, match="can't be bounded"):
+        with pytest.raises(UsageError, match="as attachments"):
             await supervisor.run([{"type": "image", "source": {"type": "url", "url": "x"}}])
 
 

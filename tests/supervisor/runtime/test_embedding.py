@@ -201,3 +201,16 @@ async def test_a_fault_in_closing_one_run_harms_no_other(monkeypatch):
         assert (first.stop_reason, "ZeroDivisionError" in first.answer) == ("error", True)
         assert (await bystander.result()).status == "completed"
         assert (await supervisor.resume(first.run_id)).status == "completed"
+
+
+async def test_run_sync_works_inside_a_running_loop():
+    supervisor = Supervisor(client=ScriptedModel(["Hello."]).client(), journal=":memory:")
+    assert supervisor.run_sync("Greet.", plan=False, verify=False).answer == "Hello."
+
+
+async def test_a_used_key_names_its_run():
+    async with supervising(ScriptedModel()) as supervisor:
+        first = await supervisor.start("Do it.", idempotency_key="once")
+        with pytest.raises(Conflict, match=first.id) as conflict:
+            await supervisor.start("Do it.", idempotency_key="once")
+    assert conflict.value.run_id == first.id

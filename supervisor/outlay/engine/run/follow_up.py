@@ -53,7 +53,7 @@ def carrying_on(worker: WorkerState, toolkit: Toolkit, state: RunState) -> event
     if thread.conversation.call_ids and not tools:  # The API refuses calls without any tools.
         return None
     same = thread.preamble == _preamble_digest(worker, toolkit, state)
-    return events.CarriedOn(worker.id, prompts.follow_up(state), same)
+    return events.CarriedOn(worker.id, prompts.follow_up(worker.job, state), same)
 
 
 def _thread_of(worker: WorkerState, state: RunState) -> events.Thread:

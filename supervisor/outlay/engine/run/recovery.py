@@ -18,7 +18,7 @@ from outlay.guards.permissions import Permissions
 from outlay.snapshots.undo import already_undone
 from outlay.spec.settings import Settings
 from outlay.state.changed_files import shown, storable
-from outlay.state.digest import digest
+from outlay.state.digest import notes_to_go_on_from
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
 from outlay_protocol.budget import PARTS, Budget, Limits
@@ -127,7 +127,7 @@ def _restart_conversations(recorder: Recorder) -> None:
         # Ended ones too, since a later resume may reopen them.
         if not (worker.conversation.messages or worker.conversation.opening_tokens):
             continue
-        notes = digest(state, worker, 20_000)
+        notes = notes_to_go_on_from(state, worker, 20_000)
         for child in state.children(worker.id):
             if child.job.call_id:
                 dismiss(recorder, child.id)

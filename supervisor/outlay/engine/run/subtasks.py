@@ -92,9 +92,11 @@ class Subtasks:
             files = await self._toolkit.listing(limited_to(worker))
             roster = prompts.roster(self._state, self._tariffs, worker)
             brief = prompts.worker_brief(worker.job, self._state, files, roster)
-            self._emit(events.Briefed(worker.id, brief, given))
             if carried_on := follow_up.carrying_on(worker, self._toolkit, self._state):
+                self._emit(events.Briefed(worker.id, brief, given))
                 self._emit(carried_on)
+            else:
+                self._emit(events.Briefed(worker.id, prompts.recapped(brief, self._state), given))
         elif given != worker.inputs and (whole or not worker.claim):
             self._emit(events.Briefed(worker.id, prompts.changed_inputs(inputs), given))
 

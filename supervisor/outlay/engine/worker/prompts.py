@@ -56,7 +56,7 @@ def roster(state: RunState, tariffs: Tariffs, delegator: WorkerState | None = No
         return f"- {name}: {one_line(description, 1_000)}{tools} ${read:g} in, ${written:g} out."
 
     agents, usual = state.settings.agents, state.agents["worker"]
-    if not agents or (delegator and not state.settings.delegate):
+    if not agents or (delegator and not (state.settings.delegate and delegator.agent.may_delegate)):
         return None
     own = delegator.agent if delegator else usual
     lines = [listed(name, each.description, cast(each, usual)) for name, each in agents.items()]
@@ -169,7 +169,6 @@ def worker_brief(job: Job, state: RunState, files: str | None, agents: str | Non
     others = [w.job for w in state.plan if w.id != job.id and w.id not in job.after]
     listed = "\n".join(f"- {other.id}: {one_line(other.goal, 200)}" for other in others)
     return _sections(
-        _earlier(state),
         f"Your goal: {job.goal}",
         job.done_when and f"It is done when: {job.done_when}",
         job.goal != state.task and f"It is part of this task; do only your part.\n{state.task}",
@@ -184,9 +183,20 @@ def worker_brief(job: Job, state: RunState, files: str | None, agents: str | Non
     )
 
 
-def follow_up(state: RunState) -> str:
+def recapped(brief: str, state: RunState) -> str:
+    return _sections(_earlier(state), brief)
+
+
+def follow_up(job: Job, state: RunState) -> str:
     """For one that has the conversation so far, and so has had a brief."""
-    return _sections(state.task, _checks(state), _output_format(state))
+    return _sections(
+        state.task,
+        job.goal != state.task and f"Your goal: {job.goal}",
+        job.done_when and f"It is done when: {job.done_when}",
+        _notes(state),
+        _checks(state),
+        _output_format(state),
+    )
 
 
 def child_brief(job: Job, state: RunState, files: str | None, agents: str | None) -> str:
@@ -275,7 +285,8 @@ def _checks(state: RunState) -> str:
 
 
 def _earlier(state: RunState) -> str | None:
-    return state.recap and f"The conversation so far:\n{state.recap}\n\nNow it goes on."
+    recap = state.recap[-(state.settings.context_window or 0) :]  # A third of the window at most.
+    return recap and f"The conversation so far:\n{recap}\n\nNow it goes on."
 
 
 def _notes(state: RunState) -> str:

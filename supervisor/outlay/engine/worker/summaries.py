@@ -19,7 +19,7 @@ from outlay.model.request import Conversation, Mode, Preamble, Request
 from outlay.money import policy
 from outlay.money.policy import Appetite
 from outlay.money.quote import Need
-from outlay.state.digest import digest, unreported
+from outlay.state.digest import digest, notes_to_go_on_from, unreported
 from outlay_protocol.budget import Amount
 from outlay_protocol.result import LIMITS
 
@@ -73,7 +73,7 @@ class Summaries:
         If not, it stops for what the shortest lacks, which may be another limit than `stop`'s.
         """
         for size in _DIGEST_SIZES if self._worker.conversation.messages else ():
-            notes = digest(self._state, self._worker, size)
+            notes = notes_to_go_on_from(self._state, self._worker, size)
             if 2 * self._fresh(notes).most_input < unaffordable.most_input:
                 if not (refused := self._refusal_to_go_on(notes)):
                     self._emit(events.Compacted(self._worker.id, notes, "budget"))
@@ -89,7 +89,7 @@ class Summaries:
         if not conversation.messages or (fruitless and too_often):
             raise Stop("error", problem)
         size = min(conversation.tokens, 20_000) if reason == "too_long" else 20_000
-        notes = digest(self._state, self._worker, size)
+        notes = notes_to_go_on_from(self._state, self._worker, size)
         self._emit(events.Compacted(self._worker.id, notes, reason))
 
     async def wrap_up(self, stop: Stop) -> None:

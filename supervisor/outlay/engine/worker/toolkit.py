@@ -70,7 +70,7 @@ class Toolkit:
     def _own_tools(self, worker: WorkerState) -> list[AnyTool]:
         own: list[AnyTool] = []
         if worker.agent.reach == "all":
-            own += self._delegation
+            own += self._delegation if worker.agent.may_delegate else []
             own += [own_tools.report_blocked] if self._state.sandboxed else []
         match worker.agent.ends_by:
             case "submit_plan":

@@ -1,0 +1,170 @@
+"""Many tasks under one budget."""
+
+import os
+import random
+import re
+import sys
+from collections import Counter
+
+import anyio
+import pytest
+
+from outlay import Budget, Conflict, Decision, UsageError
+from outlay.testing import Reply, ScriptedModel, call
+from support.rig import recorded, runaway, supervising
+
+pytestmark = pytest.mark.virtual_time
+
+
+def rows(count):
+    return [f"Label row {n}." for n in range(count)]
+
+
+def number_in(request):
+    return int(re.search(r"row (\d+)", request.opening)[1])
+
+
+def labelling(thinking=900):
+    return ScriptedModel(
+        lambda q: Reply(str(number_in(q)), thinking=thinking, delay=random.random())
+    )
+
+
+async def test_results_are_typed_and_in_order_for_one_call_each():
+    model = labelling()
+    async with supervising(model, [], plan=False) as supervisor:
+        results = await supervisor.map(iter([*rows(40), "Label row 0."]), Budget(usd=5), output=int)
+    assert ([each.output for each in results], model.calls) == ([*range(40), 0], 41)
+
+
+async def test_a_second_call_carries_on_in_any_order_and_pays_for_nothing_twice(journal):
+    model, setup = labelling(), {"journal": journal, "name": "batch"}
+    async with supervising(model, **setup) as supervisor:
+        first = await supervisor.map(rows(60), Budget(usd=0.3), key="night", output=int)
+        assert 0.25 < model.usd <= 0.3 and first[-1].stop_reason == "usd"
+        spent = model.usd
+        await supervisor.map(rows(60)[40:], Budget(usd=0.3), key="night", output=int)
+        assert model.usd == spent, "the rows that were left out still count"
+    async with supervising(model, **setup) as supervisor:
+        second = await supervisor.map(rows(70)[::-1], Budget(usd=2), key="night", output=int)
+    assert ([each.output for each in second], model.calls) == ([*range(70)][::-1], 70)
+    assert sum(each.spent.usd for each in second) == pytest.approx(model.usd)
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_the_budget_holds_through_interruptions_and_rows_of_every_size(seed):
+    dice, answered = random.Random(seed), Counter()
+
+    def script(request):
+        row = number_in(request)
+        if row % 10 == 3:
+            return runaway(size=3_000)(request) if request.may_call else "Some."
+        answered[row] += 1
+        fault = dice.choice([None] * 9 + ["cut"])
+        return Reply("ok", thinking=dice.choice([20, 900, 9_000]), delay=dice.random(), fault=fault)
+
+    model, budget = ScriptedModel(script, keep_requests=False), Budget(usd=dice.choice([0.4, 2]))
+    async with supervising(model) as supervisor:
+        for _ in range(3):
+            with anyio.move_on_after(2 * dice.random()):
+                await supervisor.map(rows(20), budget, key="k")
+        results = await supervisor.map(rows(20), budget, key="k")
+        charged = (await supervisor.tenants.get("default")).spent_usd
+    assert model.usd <= charged <= budget.usd
+    assert charged > budget.usd - 0.15 or "usd" not in [each.stop_reason for each in results]
+    assert sum(each.spent.usd for each in results) == pytest.approx(charged)
+
+
+async def test_a_runaway_starves_no_other_row_and_a_long_row_gets_more():
+    def script(request):
+        row = number_in(request)
+        answer = Reply("ok", thinking=20_000 if row == 1 else 20)
+        return answer if row else runaway(thinking=900)(request)
+
+    async with supervising(ScriptedModel(script)) as supervisor:
+        results = await supervisor.map(rows(30), Budget(usd=2.5))
+    assert [each.stop_reason for each in results] == ["usd"] + ["done"] * 29
+
+
+async def test_if_every_row_is_large_the_money_goes_on_finishing_some():
+    model = labelling(12_000)
+    async with supervising(model) as supervisor:
+        results = await supervisor.map(rows(200), Budget(usd=3))
+    assert sum(each.status == "completed" for each in results) * 0.12 > 0.8 * 3
+
+
+@pytest.mark.parametrize(
+    ("budget", "reason", "done"),
+    [(Budget(steps=12), "steps", 12), (Budget(usd=0.3, deadline=5), "deadline", None)],
+)
+async def test_the_other_limits_are_the_whole_batchs_too(budget, reason, done):
+    model, began = labelling(20), anyio.current_time()
+    async with supervising(model) as supervisor:
+        results = await supervisor.map(rows(50), budget)
+    assert results[-1].stop_reason == reason and model.calls == (done or model.calls)
+    assert anyio.current_time() - began <= (budget.deadline or 99) + 0.01
+
+
+async def test_a_tenants_limits_hold():
+    model = labelling()
+    async with supervising(model) as supervisor:
+        await supervisor.tenants.set("acme", usd=0.2, runs_at_once=2)
+        results = await supervisor.map(rows(50), Budget(usd=9), tenant="acme")
+    assert 0.15 < model.usd <= 0.2
+    assert {each.stop_reason for each in results} == {"done", "tenant"}
+
+
+async def test_a_fault_that_every_row_would_meet_stops_it_and_the_next_call_goes_on():
+    replies = [Reply(status=401)]
+    model = ScriptedModel(lambda _: replies[0])
+    async with supervising(model) as supervisor:
+        results = await supervisor.map(rows(40), key="k")
+        assert len(model.requests) < 15 and all("401" in each.error for each in results)
+        replies[0] = "ok"
+        assert {each.answer for each in await supervisor.map(rows(40), key="k")} == {"ok"}
+
+
+async def test_a_row_that_awaits_approval_is_taken_up_by_the_next_call():
+    send, sent = recorded("send", "irreversible")
+    model = ScriptedModel({"row 1": [call("send", text="x"), "Sent."]})
+    async with supervising(model, [send]) as supervisor:
+        first = await supervisor.map(rows(3), key="k")
+        await supervisor.decide((await supervisor.approvals())[0].id, Decision(True))
+        second = await supervisor.map(rows(3), key="k")
+    assert (first[1].status, second[1].answer, sent) == ("waiting", "Sent.", ["x"])
+
+
+async def test_one_key_has_one_call_at_a_time():
+    async with supervising(labelling()) as supervisor, anyio.create_task_group() as group:
+        group.start_soon(lambda: supervisor.map(rows(9), key="k"))
+        await anyio.sleep(0.01)
+        with pytest.raises(Conflict, match="Another call"):
+            await supervisor.map(rows(9), key="k")
+
+
+@pytest.mark.parametrize(
+    ("tasks", "options", "said"),
+    [
+        ("One task.", {}, "a list of tasks"),
+        (["Fine.", None], {}, "task at index 1 must be text"),
+        (["Fine."], {"key": 7}, "key must be a string"),
+        (["Fine."], {"tenant": "nobody"}, "no tenant"),
+        (["Fine."], {"budget": Budget(usd=0.001)}, "doesn't cover one call"),
+    ],
+)
+async def test_mistakes_are_refused_before_spending(tasks, options, said):
+    async with supervising(model := ScriptedModel()) as supervisor:
+        with pytest.raises(UsageError, match=said):
+            await supervisor.map(tasks, **options)
+    assert not model.calls
+
+
+async def test_a_terminal_gets_a_progress_bar(monkeypatch):
+    near, far = os.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    with os.fdopen(near, "rb", buffering=0) as screen, os.fdopen(far, "w") as terminal:
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stderr", terminal)
+            async with supervising(labelling()) as supervisor:
+                await supervisor.map(rows(3))
+        assert b"3/3" in screen.read(10_000)
