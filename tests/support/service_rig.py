@@ -92,8 +92,10 @@ async def frames(response):
             frame = {}
 
 
-async def history(http, run_id, headers=None):
-    async with http.stream("GET", f"/runs/{run_id}/events", headers=headers) as response:
+async def history(http, run_id, headers=None, **query):
+    async with http.stream(
+        "GET", f"/runs/{run_id}/events", headers=headers, params=query
+    ) as response:
         assert response.headers["content-type"].startswith("text/event-stream")
         return [frame async for frame in frames(response)]
 

@@ -10,6 +10,7 @@ from outlay.spec.commands import LONGEST_TEXT
 from outlay.store.journal import RunRecord
 from outlay_protocol.budget import LARGEST_COUNT, LARGEST_USD
 from outlay_protocol.result import Result
+from outlay_workers.media.limits import MOST_FILES
 
 _Text = Annotated[str, Meta(min_length=1, max_length=LONGEST_TEXT)]
 _Count = Annotated[int, Meta(ge=1, le=LARGEST_COUNT)]
@@ -30,10 +31,21 @@ class Limits(Strict, frozen=True):
     deadline: Annotated[float, Meta(gt=0, le=LARGEST_COUNT)] | None = None
 
 
+class Upload(Strict, frozen=True):
+    """A picture, a PDF or UTF-8 text. `data` is its content, in base64."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=1_000)]
+    data: bytes
+
+
 class NewRun(Strict, frozen=True):
     task: _Text
     budget: Limits | None = None
     plan: Annotated[bool, Meta(description="False gives it all to one worker.")] | None = None
+    follows: (
+        Annotated[str, Meta(description="The run whose conversation this one carries on.")] | None
+    ) = None
+    attachments: Annotated[list[Upload], Meta(max_length=MOST_FILES)] = []
 
 
 class Cancellation(Strict, frozen=True):
@@ -71,6 +83,12 @@ class Since(Strict, frozen=True):
     after: _Seq = 0
 
 
+class StreamOptions(Strict, frozen=True):
+    text: Annotated[
+        bool, Meta(description="Also send the answer as `text` and `text_withdrawn` events.")
+    ] = False
+
+
 class StartHeaders(msgspec.Struct, frozen=True):
     key: Annotated[str, Meta(min_length=1, max_length=255)] | None = msgspec.field(
         default=None, name="Idempotency-Key"
@@ -89,6 +107,7 @@ class RunDetail(RunRecord, frozen=True):
     result: Result | None
     approvals: list[ApprovalRequest]
     trace_url: str
+    follows: str | None
 
 
 class Health(msgspec.Struct, frozen=True):

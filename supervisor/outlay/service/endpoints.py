@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import anyio.to_thread
 import msgspec
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -17,35 +18,43 @@ from outlay.errors import Busy, Conflict, UnknownRun
 from outlay.money.caps import Tenant
 from outlay.service import bodies
 from outlay.service.bodies import RunDetail
+from outlay.service.frames import UNENDED, relay
 from outlay.service.limits import within
 from outlay.service.operations import Caller, Operations, Service
 from outlay.service.responses import Invalid, as_json
-from outlay.service.streams import EventStream, follow
+from outlay.service.streams import EventStream
 from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.commands import check_text
-from outlay.spec.settings import Options
+from outlay.spec.settings import RunOptions
+from outlay.state.run import RunState
 from outlay.store.journal import RunRecord
 from outlay.telemetry.providers import trace_link
+from outlay_protocol.attachments import Attachment
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
+from outlay_workers.media.reading import read_all
 
 OPERATIONS = Operations()
-_UNENDED = ("running", "parked", "interrupted")
 
 
-@OPERATIONS.add("POST", "/runs", 201, 429, returns=RunDetail)
+@OPERATIONS.add("POST", "/runs", 201, 404, 409, 429, returns=RunDetail)
 async def start_run(
     service: Service, caller: Caller, body: bodies.NewRun, headers: bodies.StartHeaders
 ) -> Response:
     """Start a run. A repeat of an Idempotency-Key gets the first request's run, with 200."""
-    journal, key = service.journal, headers.key
+    journal, key, follows = service.journal, headers.key, body.follows
     with _blaming("task"):
         task = check_text("task", body.task)
     budget = within(service.max_budget, body.budget, Budget(), service.supervisor.limits)
-    plan = service.supervisor.settings.plan if body.plan is None else body.plan
+    usual_plan = service.supervisor.settings.plan if follows is None else False
+    plan = usual_plan if body.plan is None else body.plan
+    attachments = await _converted(service, body.attachments)
     # Before starting, so that a repeat is answered even while the queue is full.
     if not (key and (earlier := await journal.with_key(caller.tenant, key))):
-        options = Options(dir=service.workspaces.of(caller.tenant, journal.path), plan=plan)
+        if follows is not None:
+            await _check_followable(service, caller, follows)
+        folder = service.workspaces.of(caller.tenant, journal.path)
+        options = RunOptions(dir=folder, plan=plan, follows=follows, attachments=attachments)
         try:
             with _under_parent(headers), _blaming("budget"):
                 run = await service.supervisor.start(
@@ -58,11 +67,9 @@ async def start_run(
             location = quote(f"{caller.root_path}/runs/{run.id}")
             return as_json(await _detail(service, run.id), 201, {"Location": location})
     first = await _started(service, earlier.run_id)
-    if (first.task, first.budget, first.settings.plan) != (
-        journal.redactor.text(task),
-        budget,
-        plan,
-    ):
+    masked = [journal.redactor.scrubbed(each)[0] for each in attachments]
+    asked = journal.redactor.text(task), budget, plan, follows, masked
+    if asked != (first.task, first.budget, first.settings.plan, _follows(first), first.attachments):
         raise Invalid("This Idempotency-Key was used for another request.", "Idempotency-Key")
     return as_json(await _detail(service, earlier.run_id))
 
@@ -87,13 +94,18 @@ async def view_run(service: Service, caller: Caller, run_id: str, query: bodies.
 
 @OPERATIONS.add("GET", "/runs/{run_id}/events")
 async def follow_run(
-    service: Service, caller: Caller, run_id: str, headers: bodies.StreamHeaders
+    service: Service,
+    caller: Caller,
+    run_id: str,
+    query: bodies.StreamOptions,
+    headers: bodies.StreamHeaders,
 ) -> EventStream:
     """Follow a run's events. The stream closes once the run isn't running."""
     still_allowed = functools.partial(service.journal.tokens.tenant_of, caller.token)
     await service.journal.page(run_id, headers.after, most=1)  # So that damage gets an error.
-    followed = follow(service.supervisor, run_id, headers.after)
-    return EventStream(followed, service.streams, still_allowed)
+    started = await _started(service, run_id)
+    relayed = functools.partial(relay, service.supervisor, started, headers.after, query.text)
+    return EventStream(relayed, service.streams, still_allowed)
 
 
 @OPERATIONS.add("POST", "/runs/{run_id}/cancel", 409)
@@ -160,10 +172,29 @@ async def health(service: Service) -> bodies.Health:
     return bodies.Health("ok")
 
 
+async def _converted(service: Service, uploads: list[bodies.Upload]) -> list[Attachment]:
+    """As a run stores them, which is all that a repeated request can be compared with."""
+    if not uploads:
+        return []
+    files = [(upload.name, upload.data) for upload in uploads]
+    with _blaming("attachments"):
+        return await anyio.to_thread.run_sync(read_all, files, limiter=service.converting)
+
+
+async def _check_followable(service: Service, caller: Caller, run_id: str) -> None:
+    await service.journal.record(run_id, tenant=caller.tenant)
+    # A follow-up inherits the run's own options, as a resume does.
+    _check_in_workspace(service, await service.journal.state(run_id), "follow")
+
+
+def _check_in_workspace(service: Service, state: RunState, verb: str) -> None:
+    if Path(state.settings.dir) != service.workspaces.of(state.tenant, service.journal.path):
+        raise Conflict(f"This run works outside the tenant's workspace: {verb} it where it began.")
+
+
 async def _resume(service: Service, run_id: str, limits: bodies.Limits | None) -> None:
     state = await service.journal.state(run_id)
-    if Path(state.settings.dir) != service.workspaces.of(state.tenant, service.journal.path):
-        raise Conflict("This run works outside the tenant's workspace: resume it where it began.")
+    _check_in_workspace(service, state, "resume")
     budget = within(service.max_budget, limits, state.budget, service.supervisor.limits)
     with _blaming("budget"):
         await service.supervisor.reopen(run_id, budget)
@@ -172,16 +203,28 @@ async def _resume(service: Service, run_id: str, limits: bodies.Limits | None) -
 async def _detail(service: Service, run_id: str) -> RunDetail:
     journal = service.journal
     record = await journal.record(run_id)
-    result = None if record.status in _UNENDED else await journal.result(run_id)
-    trace_id = (result or await _started(service, run_id)).trace_id
-    approvals = await journal.mail.approvals(run_id=run_id)
-    fields = msgspec.structs.asdict(record)
-    return RunDetail(**fields, result=result, approvals=approvals, trace_url=trace_link(trace_id))
+    result = None if record.status in UNENDED else await journal.result(run_id)
+    started = await _started(service, run_id)
+    return RunDetail(
+        **msgspec.structs.asdict(record),
+        result=result,
+        approvals=await journal.mail.approvals(run_id=run_id),
+        trace_url=trace_link(started.trace_id),
+        follows=_follows(started),
+    )
+
+
+def _follows(started: events.RunStarted) -> str | None:
+    return started.earlier.run_id if started.earlier else None
 
 
 async def _started(service: Service, run_id: str) -> events.RunStarted:
-    run = service.supervisor.running(run_id)
-    return (run.state if run else await service.journal.state(run_id)).started
+    if run := service.supervisor.running(run_id):
+        return run.state.started
+    match await service.journal.page(run_id, 0, most=1):
+        case [events.RunStarted() as started]:
+            return started
+    return (await service.journal.state(run_id)).started  # It says if that is pruning or damage.
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import msgspec
 
 from outlay.service.bodies import Problem
 from outlay.service.operations import Operation
-from outlay.service.reading import LARGEST_BODY
+from outlay.service.reading import LARGEST_BODY, LARGEST_UPLOAD
 from outlay.service.streams import EventStream
 
 Json = dict[str, Any]
@@ -21,7 +21,7 @@ _MEANINGS = {
     401: "The token is missing, unknown or revoked.",
     404: "The tenant has no such run or approval.",
     409: "The run or approval is not in a state that allows this.",
-    413: f"The body is over {LARGEST_BODY:,} bytes.",
+    413: f"The body is over {LARGEST_BODY:,} bytes, or {LARGEST_UPLOAD:,} with attachments.",
     422: "The request is at fault, in `field`.",
     429: "The queue is full, or the tenant is at a limit. See Retry-After.",
     503: "The supervisor isn't open, or can't use its storage.",

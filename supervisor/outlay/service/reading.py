@@ -1,5 +1,6 @@
 """Turns the parts of a request into validated structs, or says which field is wrong."""
 
+import codecs
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ from starlette.requests import ClientDisconnect, Request
 from outlay.service.responses import Invalid
 
 LARGEST_BODY = 2_000_000
+LARGEST_UPLOAD = 30_000_000
+"""With attachments. The rest of such a body is still held to `LARGEST_BODY`."""
 DEEPEST_BODY = 64
 
 _NAMED = re.compile(r"Object (?:missing required|contains unknown) field `(.*)`", re.DOTALL)
@@ -19,8 +22,15 @@ _LOCATED = re.compile(r"(.*) - at `\$\.(.*)`", re.DOTALL)
 S = TypeVar("S", bound=msgspec.Struct)
 
 
+class _Unread(msgspec.Struct):
+    attachments: msgspec.Raw = msgspec.Raw()
+
+
 async def read_body(request: Request, kind: type[S]) -> S:
-    content = await _content(request)
+    takes_files = "attachments" in kind.__struct_fields__
+    content = await _content(request, LARGEST_UPLOAD if takes_files else LARGEST_BODY)
+    if len(content) > LARGEST_BODY:
+        return _with_attachments(content.removeprefix(codecs.BOM_UTF8), kind)
     try:
         document = msgspec.json.decode(content.decode("utf-8-sig").strip() or "{}")
         too_deep = _depth(document) > DEEPEST_BODY
@@ -29,7 +39,7 @@ async def read_body(request: Request, kind: type[S]) -> S:
     except msgspec.ValidationError as error:
         raise _located(error) from error
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise Invalid(f"The body must be JSON in UTF-8 ({error}).", "body") from error
+        raise _not_json(error) from error
     if too_deep:
         raise Invalid(f"The body is nested more than {DEEPEST_BODY} deep.", "body")
     return _converted(document, kind, strict=True)
@@ -48,16 +58,40 @@ def _given(values: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in values.items() if value}
 
 
-async def _content(request: Request) -> bytearray:
-    too_large = HTTPException(413, f"The body is over {LARGEST_BODY:,} bytes.")
+def _with_attachments(content: bytearray, kind: type[S]) -> S:
+    """Decoded straight to its type, so that megabytes of anything else are never built."""
+    too_large = HTTPException(413, f"The body is over {LARGEST_BODY:,} bytes, attachments aside.")
+    try:
+        attached = msgspec.json.decode(content, type=_Unread).attachments
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise too_large from error
+    if len(content) - len(attached) > LARGEST_BODY:
+        raise too_large
+    try:
+        body = msgspec.json.decode(content, type=kind)
+    except msgspec.ValidationError as error:
+        raise _located(error) from error
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise _not_json(error) from error
+    if not getattr(body, "attachments", None):
+        raise too_large
+    return body
+
+
+def _not_json(error: Exception) -> Invalid:
+    return Invalid(f"The body must be JSON in UTF-8 ({error}).", "body")
+
+
+async def _content(request: Request, largest: int) -> bytearray:
+    too_large = HTTPException(413, f"The body is over {largest:,} bytes.")
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > LARGEST_BODY:
+    if declared.isdecimal() and float(declared) > largest:
         raise too_large
     content = bytearray()
     try:
         async for chunk in request.stream():
             content += chunk
-            if len(content) > LARGEST_BODY:
+            if len(content) > largest:
                 raise too_large
     except ClientDisconnect as error:
         raise Invalid("The body was cut short.", "body") from error

@@ -52,9 +52,9 @@ async def test_the_document_describes_requests_from_their_types(tmp_path):
         document = (await site.nobody.get("/openapi.json")).json()
     new_run = document["components"]["schemas"]["NewRun"]
     assert (set(new_run["properties"]), new_run["required"]) == (
-        {"task", "budget", "plan"},
+        {"task", "budget", "plan", "follows", "attachments"},
         ["task"],
     )
     post = document["paths"]["/runs"]["post"]
     assert "Idempotency-Key" in json.dumps(post["parameters"])
-    assert set(post["responses"]) == {"200", "201", "401", "413", "422", "429", "503"}
+    assert set(post["responses"]) == {"200", "201", "401", "404", "409", "413", "422", "429", "503"}
