@@ -15,7 +15,7 @@ from outlay.engine.books.stops import EXPLANATIONS
 from outlay.model.blocks import text_of
 from outlay.state.worker import substance
 from outlay.telemetry.providers import trace_link
-from outlay_protocol.budget import Amount, Limits
+from outlay_protocol.budget import Amount
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.result import Status, StopReason
 
@@ -30,6 +30,8 @@ class Entry(msgspec.Struct, tag=str.lower, omit_defaults=True):
 class Began(Entry):
     task: str
     trace_url: str
+    follows: str | None
+    attachments: list[str]
 
 
 class Budgeted(Entry):
@@ -38,6 +40,8 @@ class Budgeted(Entry):
     limit: Amount
     seconds: float
     reopened: list[str]
+    model: str
+    """The workers' usual one."""
 
 
 class Finished(Entry):
@@ -74,6 +78,7 @@ class Joined(WorkerEntry):
     goal: str
     parent: str | None
     after: list[str]
+    agent: str | None
 
 
 class Moved(WorkerEntry):
@@ -108,6 +113,20 @@ class Replied(WorkerEntry):
     error: str
 
 
+class Held(WorkerEntry):
+    """Money for the calls of paid tools."""
+
+    hold: int
+    tools: list[str]
+    held: int
+
+
+class Paid(WorkerEntry):
+    hold: int
+    cost: Amount
+    unconfirmed: int
+
+
 class Started(WorkerEntry):
     call: str
     counted: bool
@@ -117,6 +136,7 @@ class Answered(WorkerEntry):
     call: str
     problem: str | None
     result: str
+    attachments: list[str]
 
 
 class Ended(WorkerEntry):
@@ -139,6 +159,8 @@ AnyEntry = (
     | Waited
     | Called
     | Replied
+    | Held
+    | Paid
     | Started
     | Answered
     | Ended
@@ -149,10 +171,12 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
     time = event.elapsed
     match event:
         case events.RunStarted():
-            yield Began(time, event.task, trace_link(event.trace_id))
-            yield _budgeted(time, events.limits_in(event), [])
+            follows = event.earlier.run_id if event.earlier else None
+            attached = [each.name for each in event.attachments]
+            yield Began(time, event.task, trace_link(event.trace_id), follows, attached)
+            yield _budgeted(event, [])
         case events.RunResumed():
-            yield _budgeted(time, events.limits_in(event), event.reopened)
+            yield _budgeted(event, event.reopened)
         case events.RunEnded(result=result):
             yield Finished(
                 time,
@@ -187,6 +211,10 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
             yield Called(time, event.worker, event.turn, event.purpose, event.model, held)
         case events.ModelReplied():
             yield _replied(event)
+        case events.FeeHeld():
+            yield Held(time, event.worker, event.seq, event.tools, event.held.nano_usd)
+        case events.FeePaid():
+            yield Paid(time, event.worker, event.hold, event.cost, event.unconfirmed)
         case events.ToolStarted():
             yield Started(time, event.worker, event.call_id, event.counted)
         case events.ToolEnded():
@@ -214,6 +242,10 @@ def _noted(event: events.AnyEvent) -> Noted | None:
             return Noted(time, event.worker, "warning", "Going in circles, and warned")
         case events.Compacted():
             return Noted(time, event.worker, "summary", "Carries on from a summary")
+        case events.FellBack():
+            cause = "is not answering" if event.reason == "outage" else "costs too much"
+            text = f"Falls back to {event.model}, because its model {cause}"
+            return Noted(time, event.worker, "warning", text)
         case events.Steered():
             return Noted(time, event.worker, "person", f"Instruction: {event.text}")
         case events.ApprovalRequested(request=request):
@@ -236,12 +268,13 @@ def _noted(event: events.AnyEvent) -> Noted | None:
     return None
 
 
-def _budgeted(time: float, limits: Limits, reopened: list[str]) -> Budgeted:
-    return Budgeted(time, limits.amount, limits.seconds, reopened)
+def _budgeted(event: events.RunStarted | events.RunResumed, reopened: list[str]) -> Budgeted:
+    limits, model = events.limits_in(event), event.settings.worker_model or event.settings.model
+    return Budgeted(event.elapsed, limits.amount, limits.seconds, reopened, model)
 
 
 def _joined(time: float, job: events.Job, *, own: bool = False) -> Joined:
-    return Joined(time, job.id, own, _excerpt(job.goal), job.parent, job.after)
+    return Joined(time, job.id, own, _excerpt(job.goal), job.parent, job.after, job.agent)
 
 
 def _replied(event: events.ModelReplied) -> Replied:
@@ -262,7 +295,8 @@ def _answered(event: events.ToolEnded) -> Answered:
     envelope = decode_envelope(event.result)
     problem = None if envelope.status == "success" else envelope.error_type or envelope.status
     result = _excerpt(substance(envelope))
-    return Answered(event.elapsed, event.worker, event.call_id, problem, result)
+    attached = [each.name for each in event.attachments]
+    return Answered(event.elapsed, event.worker, event.call_id, problem, result, attached)
 
 
 def _excerpt(text: str | None) -> str:

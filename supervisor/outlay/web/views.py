@@ -20,6 +20,7 @@ class Question(msgspec.Struct):
     description: str
     """The exact arguments or diff, which is never shortened."""
     expires: float
+    each_time: bool
 
 
 class View(msgspec.Struct, kw_only=True):
@@ -55,8 +56,8 @@ async def view(journal: Journal, run_id: str, after: int = 0) -> View:
         elapsed=last.elapsed,
         since=max(time.time() - last.at, 0) if record.status == "running" and not more else 0,
         questions=[
-            Question(each.id, each.worker, each.tool, each.effect, each.description, each.expires)
-            for each in reversed(await journal.mail.approvals(run_id=run_id))
+            Question(q.id, q.worker, q.tool, q.effect, q.description, q.expires, q.each_time)
+            for q in reversed(await journal.mail.approvals(run_id=run_id))
         ],
         entries=[entry for event in page if event.seq > after for entry in entries_of(event)],
         seq=last.seq,

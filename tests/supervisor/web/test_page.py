@@ -15,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from outlay import Budget, Supervisor, tool
+from outlay import Agent, Budget, Supervisor, ToolContext, tool
 from outlay.demo import script as demo
 from outlay.demo.tools import TOOLS as DEMO_TOOLS
 from outlay.service import create_app
@@ -97,7 +97,8 @@ async def listening(app):
 def serving(model, workspaces, **options):
     options = {"isolation": "task", "drain": 0, "verify": False} | options
     supervisor = Supervisor(name="page", client=model.client(), **options)
-    app = Starlette(routes=[Mount("/agents", create_app(supervisor, workspaces=workspaces))])
+    service = create_app(supervisor, workspaces=workspaces)
+    app = Starlette(routes=[Mount("/agents", service)])
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(supervisor),
@@ -105,6 +106,7 @@ def serving(model, workspaces, **options):
     ):
         token = portal.call(supervisor.journal.tokens.create, "default")
         yield Site(f"http://127.0.0.1:{port}/agents/", token, supervisor, portal, model)
+        portal.call(service.state.close_streams)
 
 
 @pytest.fixture
@@ -214,6 +216,54 @@ def test_a_run_is_started_watched_approved_and_answered(page, serve):
     expect(region(page, "Runs")).to_contain_text(f"{MARKUP} {SPELLED_OUT}")
     assert [url for url in page.requested if not url.startswith(site.url)] == []
     assert [url for url in page.requested if site.token in url.partition("#")[0]] == []
+
+
+def test_a_draft_is_shown_and_taken_back_and_the_run_is_followed_up(page, serve):
+    gate = Gate([None] * 3)
+    drafts = iter([f"Perhaps {MARKUP} {DISGUISED}", "It is marmalade.", "Oranges."])
+
+    async def respond(request):
+        if "submit_verdict" in request.tools or "not accepted" in " ".join(request.notes):
+            await gate(request)
+        return None if "submit_verdict" in request.tools else next(drafts)
+
+    site = serve(ScriptedModel(respond, verdicts=["Be sure."]), tools=[fetch], verify=True)
+    site.open(page)
+    file = {"name": "<b>jar.txt", "mimeType": "text/plain", "buffer": b"marmalade"}
+    page.get_by_label("Attach").set_input_files(file)
+    start(page, "What is in the jar?")
+    expect(region(page, "Answer")).to_have_text(f"AnswerdraftPerhaps {MARKUP} {SPELLED_OUT}")
+    expect(page.locator(".heading .files")).to_have_text("Attached: <b>jar.txt")
+    assert "marmalade" in site.model.requests[0].opening
+    assert region(page, "Follow up").count() == 0
+    gate.passes.release()
+    expect(region(page, "Answer")).to_have_count(0)
+    gate.passes.release(2)
+    expect_status(page, "completed")
+    expect(region(page, "Answer").locator(".prose")).to_have_text("It is marmalade.")
+
+    first = page.url.rpartition("=")[2]
+    page.get_by_label("Next message").fill("Made of what?")
+    press(page, "Send follow-up")
+    expect(region(page, "Answer")).to_contain_text("Oranges.")
+    assert "It is marmalade." in str(site.model.requests[-1].messages)
+    page.get_by_role("link", name=first).click()
+    expect(page.locator("h1")).to_have_text("What is in the jar?")
+
+
+def test_always_is_offered_unless_the_tool_asks_each_time(page, serve):
+    @tool(ask=True)
+    def pay() -> str:
+        """Send money."""
+        return "Sent."
+
+    writes = [call("write_file", path=name, content="a") for name in "ab"]
+    model = ScriptedModel([*writes, call("pay"), "Done."])
+    serve(model, tools=[write_file, pay], autonomy="ask").open(page)
+    start(page, "Write and pay.")
+    press(page, "Always approve")
+    expect(region(page, "Needs approval")).to_contain_text("asks to call pay")
+    expect(region(page, "Needs approval").get_by_role("button")).to_have_text(["Approve", "Deny"])
 
 
 def test_an_edit_is_shown_as_its_whole_diff_and_can_be_denied(page, serve, tmp_path):
@@ -402,6 +452,53 @@ def test_the_report_shows_a_whole_run_from_a_file(page, serve, tmp_path, monkeyp
     light = page.evaluate(background)
     page.emulate_media(color_scheme="dark")
     assert page.evaluate(background) != light
+
+
+def test_the_report_shows_agents_a_fallback_and_fees(page, serve, tmp_path, monkeypatch):
+    @tool(effect="read", max_usd=0.05)
+    def search(context: ToolContext, says_cost: bool) -> str:
+        """Search, for a fee."""
+        if says_cost:
+            context.charge(usd=0.02)
+        return "Found."
+
+    def respond(request):
+        if "submit_plan" in request.tools:
+            return None
+        if "opus" in request.model:
+            return Reply(status=529)
+        searches = [call("search", says_cost=says) for says in (True, False)]
+        return [*searches, "Read."][request.turn] if "haiku" in request.model else "Done."
+
+    monkeypatch.setattr("outlay.engine.worker.fallback.PATIENCE", 0)
+    plan = [{"id": "look", "goal": "Look it up", "agent": "reader"}, {"id": "sum", "goal": "Sum"}]
+    model = ScriptedModel(respond, plan=plan)
+    agents = {"reader": Agent("Reads.", model="claude-opus-4-5")}
+    site = serve(model, tools=[search], agents=agents, fallback=["claude-haiku-4-5"])
+    first = site.run("Hello.", plan=False).run_id
+    result = site.run("Find it.", follows=first, plan=True, attachments=[("clue.txt", b"x")])
+    open_report(page, site, result.run_id, tmp_path)
+
+    expect(page.locator(".heading")).to_contain_text(f"Follows {first}")
+    expect(page.locator(".heading .files")).to_have_text("Attached: clue.txt")
+    expect(page.locator(".node .agent")).to_have_text("reader")
+    open_everything(page)
+    turns = region(page, "Turns")
+    expect(turns).to_contain_text("Falls back to claude-haiku-4-5")
+    expect(turns).to_contain_text("Paid $0.02 for search")
+    expect(turns.locator(".pill", has_text="claude-haiku-4-5")).to_have_count(3)
+    expect(turns.locator(".pill", has_text=site.supervisor.settings.model)).to_have_count(0)
+    expect(page.get_by_text("$0.05 of the money spent is a worst case")).to_be_visible()
+    look = result.subtasks[0]
+    cells = page.locator("tr", has_text="look").locator("td")
+    shown = (page.locator(".totals b").first, cells.nth(0), cells.nth(2), cells.nth(3))
+    sums = (result.spent, look.allocated, look.spent, look.reclaimed)
+    assert [float(each.inner_text().lstrip("$")) for each in shown] == pytest.approx(
+        [each.usd for each in sums], abs=0.000_051
+    )
+    assert page.locator(".totals .meter").first.evaluate(
+        "({ style }) => style.getPropertyValue('--held') === style.getPropertyValue('--used')"
+    )
 
 
 def test_text_stays_text_in_the_report_and_fits_a_phone(page, serve, tmp_path):

@@ -20,7 +20,8 @@ function navigate() {
     address.delete("token");
     history.replaceState(null, "", address.size ? `#${address}` : location.pathname);
   }
-  trouble = screen = null;
+  leave();
+  trouble = null;
   if (token.get()) {
     const id = address.get("run");
     screen = id ? runScreen(id, { redraw, refresh }) : listScreen(address.get("before"));
@@ -52,15 +53,21 @@ async function update(followed) {
   tenant = owner ?? tenant;
   trouble = error?.message;
   if (error?.status === 401) signOut("That token was not accepted.");
-  else if (error?.status === 404) screen = null;
+  else if (error?.status === 404) leave();
   else if (error) trouble += " Trying again…";
   if (error || loaded.changed || before !== JSON.stringify([tenant, trouble])) redraw();
   return loaded?.wait ?? RETRY_MS;
 }
 
+function leave() {
+  screen?.close?.();
+  screen = null;
+}
+
 function signOut(why) {
   token.forget();
-  [screen, tenant, trouble] = [null, null, why];
+  leave();
+  [tenant, trouble] = [null, why];
   redraw();
 }
 

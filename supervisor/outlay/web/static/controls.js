@@ -9,7 +9,7 @@ const UNFINISHED = ["running", "waiting", "parked", "interrupted"];
 const RESUMABLE = ["partial", "cancelled", "failed", "parked", "interrupted"];
 const LIMITS = { steps: "steps", tokens: "tokens", tool_calls: "tool calls", deadline: "seconds" };
 
-export function controlsOf(run, { refresh, redraw }) {
+export function controlsOf(run, followUp, { refresh, redraw }) {
   const { run_id, status } = run.view;
   const send = (path, body) => post(path, body).finally(refresh);
   const tell = (verb, body) => send(`runs/${encodeURIComponent(run_id)}/${verb}`, body);
@@ -42,7 +42,8 @@ export function controlsOf(run, { refresh, redraw }) {
   return {
     forHeading: () => UNFINISHED.includes(status) && cancel("Cancel run", {}),
     forWorker: ({ id }) => status === "running" && cancel("Cancel this worker", { worker: id }),
-    forQuestion: ({ id }) => decisionForm((decision) => decide(id, decision)),
+    forQuestion: (asked) => decisionForm(asked, (decision) => decide(asked.id, decision)),
+    forAnswer: () => !UNFINISHED.includes(status) && followUp,
     forRefusal: () => run.refusal && h("p.error", { role: "alert" }, run.refusal),
     forRun: () =>
       status !== "completed" &&
@@ -73,17 +74,22 @@ function newTotals(run) {
   ];
 }
 
-function decisionForm(decide) {
+function decisionForm({ each_time }, decide) {
   // The second half of a double click could land on the next request, unread.
   const onclick = (event) => void (event.detail > 1 && event.preventDefault());
   // Enter in the field would press the first button, which is no way to approve anything.
   const onkeydown = (event) => void (event.key === "Enter" && event.preventDefault());
+  const title = "For the rest of this run, allow this tool, or for the shell, this very command.";
   return form(
     "decision",
     {},
-    ({ reason }, choice) => decide({ approved: choice === "approve", reason }),
+    ({ reason }, choice) => {
+      const always = choice === "always";
+      return decide({ approved: always || choice === "approve", reason, always });
+    },
     field("Reason, for the model (optional)", h("input", { name: "reason", onkeydown })),
     h("button.primary", { value: "approve", onclick }, "Approve"),
     h("button", { value: "deny", onclick }, "Deny"),
+    !each_time && h("button", { value: "always", title, onclick }, "Always approve"),
   );
 }

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { dollars, firstWords } from "./format.js";
-import { card, workerName, workerPill } from "./widgets.js";
+import { agentPill, card, workerName, workerPill } from "./widgets.js";
 
 /** The part of a cell's width that is left for arrows. */
 const GUTTER = 0.14;
@@ -66,6 +66,6 @@ function node(worker, { column, row }, run, reader) {
     },
     h("span.node-head", workerName(worker), h("span.muted", dollars(worker.spent.nano_usd))),
     h("span.node-goal", firstWords(worker.goal, 120)),
-    workerPill(worker, run),
+    h("span.node-pills", workerPill(worker, run), agentPill(worker)),
   );
 }

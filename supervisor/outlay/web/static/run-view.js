@@ -1,4 +1,4 @@
-// The whole view of one run. The report draws it with no `controls`.
+// The whole view of one run. The report draws it with no `controls` or `draft`.
 
 import { h } from "./dom.js";
 import { PARTS, date, dollars, duration, firstWords } from "./format.js";
@@ -6,11 +6,11 @@ import { sharesCard, spendCard } from "./money.js";
 import { planCard } from "./plan.js";
 import { timelineCard } from "./timeline.js";
 import { turnsCard } from "./turns.js";
-import { card, meter, pill, statusPill } from "./widgets.js";
+import { card, fileNames, meter, pill, statusPill } from "./widgets.js";
 
 const LONGEST_TITLE = 160;
 
-export function runView(run, reader, controls) {
+export function runView(run, reader, controls, draft) {
   const { questions, run_id } = run.view;
   return h(
     "main.run",
@@ -20,7 +20,8 @@ export function runView(run, reader, controls) {
     questions.map((question) => questionCard(question, controls)),
     run.outage && outageCard(run.outage),
     totals(run),
-    run.result && answerCard(run),
+    run.result ? answerCard(run) : draft && draftCard(draft),
+    controls?.forAnswer(),
     controls?.forRun(),
     run.workers.size > 0 && [
       timelineCard(run, reader),
@@ -44,6 +45,8 @@ function heading(run, reader, controls) {
   const title = firstWords(run.task, LONGEST_TITLE);
   const standing = statusPill(questions.length ? "waiting" : status, run.result?.stop_reason);
   const link = { href: run.traceUrl, target: "_blank", rel: "noreferrer" };
+  // A report has only the one run, so there is nowhere to link to.
+  const earlier = controls ? { href: `#${new URLSearchParams({ run: run.follows })}` } : {};
   return h(
     "header.heading",
     h(
@@ -55,8 +58,10 @@ function heading(run, reader, controls) {
         h("code", run_id),
         h("span", tenant),
         h("span", date(created)),
+        run.follows && h("span", "Follows ", h(controls ? "a" : "code", earlier, run.follows)),
         /^https?:/i.test(run.traceUrl) && h("a", link, "Trace in Jaeger"),
       ),
+      fileNames("Attached", run.attachments),
       title !== run.task.trim() &&
         reader.details("task", "The whole task", () => h("p.prose", run.task)),
     ),
@@ -92,6 +97,11 @@ function outageCard(reason) {
   );
 }
 
+function draftCard(text) {
+  const prose = h("p.prose.scrolls", { tabindex: 0 }, text);
+  return card("answer", "Answer", pill("draft", "busy"), prose);
+}
+
 function answerCard({ result, view }) {
   const { answer, error, verified, changed_files: files, warnings } = result;
   // A run that is waiting or parked has a result too, but its answer is still to come.
@@ -103,12 +113,7 @@ function answerCard({ result, view }) {
     h("p.prose.scrolls", { tabindex: 0 }, answer),
     !answer.includes(error) && h("p.prose.error", error),
     warnings.map((warning) => h("p.prose.muted", warning)),
-    files.length > 0 &&
-      h(
-        "p.files.muted",
-        "Changed: ",
-        files.map((path) => h("code", path)),
-      ),
+    fileNames("Changed", files),
   );
 }
 

@@ -1,6 +1,6 @@
 // A run as the page knows it: a fold over the entries of its views. See ../entries.py.
 
-import { PARTS } from "./format.js";
+import { PARTS, dollars } from "./format.js";
 
 const COLOURS = 8;
 
@@ -37,6 +37,8 @@ export class Run {
   unconfirmed = 0;
   notes = [];
   moves = [];
+  /** What is held for paid tools, by the name of the hold. */
+  fees = new Map();
   /** Totals after each change: money, the run's limits, and the top workers' shares. */
   spending = [];
   limits = [];
@@ -73,13 +75,13 @@ export class Run {
     return this.top.flatMap(family);
   }
 
-  on_began({ task, trace_url }) {
-    Object.assign(this, { task, traceUrl: trace_url });
+  on_began({ task, trace_url, follows, attachments }) {
+    Object.assign(this, { task, traceUrl: trace_url, follows, attachments });
   }
 
-  on_budgeted({ time, limit, seconds, reopened }) {
+  on_budgeted({ time, limit, seconds, reopened, model }) {
     if (this.limit) this.notes.push({ time, kind: "person", text: "Resumed" });
-    Object.assign(this, { limit, seconds, result: null });
+    Object.assign(this, { limit, seconds, model, result: null });
     this.limits.push({ time, limit });
     this.stopAll(time);
     this.on_reopened({ workers: reopened });
@@ -98,7 +100,7 @@ export class Run {
     for (const id of workers) this.workers.get(id).replaced = true;
   }
 
-  on_joined({ worker: id, own, goal, after, parent: parentId }) {
+  on_joined({ worker: id, own, goal, after, agent, parent: parentId }) {
     const parent = this.workers.get(parentId);
     const colour = own ? "var(--own)" : `var(--series-${this.subtasks.length % COLOURS})`;
     const worker = {
@@ -106,6 +108,7 @@ export class Run {
       own,
       goal,
       after,
+      agent,
       parent,
       children: [],
       depth: lineage(parent).length,
@@ -156,6 +159,7 @@ export class Run {
 
   on_called(entry, worker) {
     const turn = { ...entry, index: worker.turns.length, calls: [] };
+    turn.unusual = entry.model !== this.model;
     turn.span = { kind: "model", from: entry.time, turn, label: "thinking" };
     // The cache is renewed in the background, while the worker goes on waiting.
     if (entry.purpose !== "renewal") this.begin(worker, turn.span);
@@ -171,6 +175,19 @@ export class Run {
     for (const call of entry.calls) worker.calls.set(call.id, Object.assign(call, { turn }));
     this.unconfirmed += entry.unconfirmed;
     this.charge(entry.time, worker, entry.cost, -turn.held);
+  }
+
+  on_held(entry, worker) {
+    this.fees.set(entry.hold, entry);
+    this.charge(entry.time, worker, {}, entry.held);
+  }
+
+  on_paid({ time, hold, cost, unconfirmed }, worker) {
+    const { tools, held } = this.fees.get(hold);
+    this.unconfirmed += unconfirmed;
+    this.charge(time, worker, cost, -held);
+    const text = `Paid ${dollars(cost.nano_usd ?? 0)} for ${tools.join(", ")}`;
+    worker.notes.push({ time, kind: "fee", text });
   }
 
   on_started({ time, call: id, counted }, worker) {

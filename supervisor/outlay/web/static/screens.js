@@ -1,14 +1,16 @@
 // Each screen loads its data with `load`, which says how many milliseconds to wait before the next
-// call and whether to draw again.
+// call and whether to draw again. One that holds a connection has `close`.
 
-import { get, post } from "./api.js";
+import { get } from "./api.js";
 import { controlsOf } from "./controls.js";
 import { h } from "./dom.js";
+import { Draft } from "./draft.js";
 import { NANO, date, dollars, firstWords } from "./format.js";
+import { followUpCard, startCard } from "./new-run.js";
 import { Reader } from "./reader.js";
 import { Run } from "./run.js";
 import { runView, titleOf } from "./run-view.js";
-import { card, dollarInput, field, form, meter, statusPill } from "./widgets.js";
+import { card, meter, statusPill } from "./widgets.js";
 
 const BUSY_MS = 500;
 const IDLE_MS = 2_000;
@@ -17,14 +19,22 @@ const RUNS_PER_PAGE = 50;
 export function runScreen(id, page) {
   const run = new Run();
   const reader = new Reader(page.redraw);
+  const draft = new Draft(id, page);
+  const followUp = followUpCard(id);
+  let closed = false;
   return {
     title: () => (run.view ? titleOf(run) : "Outlay"),
-    draw: () => run.view && runView(run, reader, controlsOf(run, page)),
+    draw: () => run.view && runView(run, reader, controlsOf(run, followUp, page), draft.text),
+    close() {
+      closed = true;
+      draft.close();
+    },
     async load() {
       let changed = false;
       do {
         changed |= run.absorb(await get(`runs/${encodeURIComponent(id)}/view?after=${run.seq}`));
       } while (run.view.more);
+      if (!closed) draft.follow(run);
       const { status, questions } = run.view;
       const moving = status === "running" || (status === "waiting" && !questions.length);
       return { changed, wait: moving ? BUSY_MS : IDLE_MS };
@@ -44,26 +54,6 @@ export function listScreen(before) {
       return { changed: true, wait: IDLE_MS };
     },
   };
-}
-
-function startCard() {
-  // Sending the same form again, after its answer was lost, must not pay for a second run.
-  let key;
-  async function start({ task, usd, plan }) {
-    key ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
-    const body = { task, budget: { usd: Number(usd) }, plan: Boolean(plan) };
-    const run = await post("runs", body, { "Idempotency-Key": key });
-    location.hash = new URLSearchParams({ run: run.run_id });
-  }
-  const planned = h("input", { name: "plan", type: "checkbox", checked: true });
-  const fields = [
-    field("Task", h("textarea", { name: "task", rows: 3, required: true })),
-    field("Budget ($)", dollarInput({ value: "1.00", required: true })),
-    h("label.check", planned, "Plan it first"),
-    h("button.primary", "Start run"),
-  ];
-  const oninput = () => void (key = null);
-  return card("new", "New run", null, form("start", { oninput }, start, fields));
 }
 
 function runsCard(runs, approvals, before) {

@@ -41,11 +41,12 @@ export function timelineCard(run, reader) {
 function bar({ kind, from, to, turn, label }, worker, run, reader) {
   const length = (to ?? run.elapsed) - from;
   const cost = turn?.reply ? `, ${dollars(turn.reply.cost.nano_usd)}` : "";
+  const model = turn?.unusual ? `, ${turn.model}` : "";
   return h("i.bar", {
     "data-key": kind,
     "--from": from,
     "--length": length,
-    title: `${kind === "model" ? `Turn ${turn.turn}${cost}` : label}, ${duration(length)}`,
+    title: `${kind === "model" ? `Turn ${turn.turn}${model}${cost}` : label}, ${duration(length)}`,
     onclick: () => reader.reveal(worker, turn),
   });
 }

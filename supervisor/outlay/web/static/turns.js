@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { counted, dollars, duration, firstWords } from "./format.js";
-import { card, pill, workerName, workerPill } from "./widgets.js";
+import { agentPill, card, fileNames, pill, workerName, workerPill } from "./widgets.js";
 
 const PURPOSES = {
   wrap_up: "wrap-up",
@@ -20,6 +20,7 @@ export function turnsCard(run, reader, controls) {
     const summary = [
       h("span.who", { "--depth": worker.depth }, workerName(worker)),
       h("span.gist.muted", firstWords(worker.goal, 200)),
+      agentPill(worker),
       workerPill(worker, run),
       h("span.figure.muted.count", counted(worker.turns.length, "turn")),
       h("span.figure", dollars(worker.spent.nano_usd)),
@@ -44,7 +45,7 @@ function note({ time, kind, text }) {
   return h("p.note", { "data-kind": kind }, h("span.time", duration(time)), h("span.prose", text));
 }
 
-function turnSummary({ time, turn, purpose, held, reply, calls }) {
+function turnSummary({ time, turn, purpose, model, unusual, held, reply, calls }) {
   const called = calls.map((call) => `${call.tool} ${call.arguments}`).join(", ");
   const gist = firstWords(called || reply?.said || reply?.error || "…", 200);
   const problem = reply?.error
@@ -54,6 +55,7 @@ function turnSummary({ time, turn, purpose, held, reply, calls }) {
     h("span.time", duration(time)),
     h("span.number", `Turn ${turn}`),
     h(called ? "code.gist" : "span.gist", gist),
+    unusual && pill(model, "idle"),
     purpose in PURPOSES && pill(PURPOSES[purpose], "idle"),
     problem && pill(problem.replaceAll("_", " "), "warn"),
     h("span.figure", reply ? dollars(reply.cost.nano_usd) : `${dollars(held)} held`),
@@ -73,6 +75,7 @@ function turnBody({ model, held, reply, calls, span }) {
         "div.call",
         h("pre", h("b", tool), ` ${given}`),
         h("pre.result", { "data-problem": !!answer?.problem }, answer?.result ?? "No result yet."),
+        answer && fileNames("Attached", answer.attachments),
       ),
     ),
   ];

@@ -45,6 +45,15 @@ export function workerName(worker) {
   return h("span.worker-name", properties, nameOf(worker));
 }
 
+export function agentPill({ agent }) {
+  return agent && h("span.pill.agent", { title: "Its agent" }, agent);
+}
+
+export function fileNames(label, names) {
+  const listed = names.map((name) => h("code", name));
+  return names.length > 0 && h("p.files.muted", `${label}: `, listed);
+}
+
 export function meter(used, limit, held = 0) {
   const part = (value) => (limit ? Math.min(value / limit, 1) : 1);
   return h("span.meter", { "--used": part(used), "--held": part(used + held) });
@@ -68,8 +77,8 @@ export function dollarInput(properties) {
   return h("input", { name: "usd", type: "number", min: 0, step: "any", ...properties });
 }
 
-/** A form that calls `send(values, button)` once at a time, and keeps what was typed if it fails.
- * What `send` returns or throws is shown under it. */
+/** A form that calls `send(values, button, element)` once at a time, and keeps what was typed if it
+ * fails. What `send` returns or throws is shown under it. */
 export function form(name, properties, send, ...content) {
   async function onsubmit(event) {
     event.preventDefault();
@@ -78,7 +87,8 @@ export function form(name, properties, send, ...content) {
     if (element.ariaBusy) return;
     element.ariaBusy = "true";
     try {
-      const said = await send(Object.fromEntries(new FormData(element)), event.submitter?.value);
+      const values = Object.fromEntries(new FormData(element));
+      const said = await send(values, event.submitter?.value, element);
       element.reset();
       Object.assign(output, { className: "", textContent: said ?? "" });
     } catch (error) {
