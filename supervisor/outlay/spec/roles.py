@@ -9,11 +9,13 @@ from outlay.model.abilities import Effort
 from outlay.spec.agents import Agent
 from outlay.spec.plan import MOST_SUBTASKS
 from outlay.spec.settings import Settings
+from outlay_protocol.text import shorten
 
 Role = Literal["planner", "worker", "closer", "verifier", "repair"]
 """The name under which a journal stores each agent."""
 SubmitTool = Literal["submit_plan", "submit_verdict"]
 REPORT_BLOCKED = "report_blocked"
+_LONGEST_GIST = 2_000
 
 
 class CastAgent(msgspec.Struct, frozen=True, kw_only=True):
@@ -74,7 +76,9 @@ def agents_for(
     settings: Settings, worker_instructions: str = WORKER_INSTRUCTIONS
 ) -> dict[Role, CastAgent]:
     model, effort, told = settings.model, settings.effort, settings.instructions
-    of_others = told and f"The workers have these instructions, which are not for you:\n{told}"
+    # They need only its drift, and each would pay for the whole afresh.
+    gist = shorten(told, _LONGEST_GIST)
+    of_others = gist and f"The workers have these instructions, which are not for you:\n{gist}"
     worker = CastAgent(
         instructions=_joined(worker_instructions, told),
         model=settings.worker_model or model,
