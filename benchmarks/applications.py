@@ -18,7 +18,7 @@ from benchmarks.trial import MODEL, Job, Trial
 from outlay import Budget, Supervisor
 from outlay.testing import Request, ScriptedModel
 
-TURNS = 10
+TURNS, ROWS = 10, 5_000
 PERSONAS = {"None": "", "500 words": "Be kind. " * 250, "4,000 words": "Be kind. " * 2_000}
 QUESTIONS = [f"Question {n}: what became of my order from last week?" for n in range(TURNS)]
 
@@ -67,7 +67,10 @@ async def conversations() -> None:
 
 
 async def batch(size: int) -> tuple[float, float, float]:
-    """The CPU milliseconds of a row, the peak megabytes of all processes, and the seconds."""
+    """The CPU milliseconds of a row, the peak megabytes of all processes, and the seconds.
+
+    Smaller batches are repeated, since a single one would end before its garbage was collected.
+    """
 
     def cpu_seconds() -> float:
         return sum(sum(each.cpu_times()[:4]) for each in family())
@@ -77,15 +80,16 @@ async def batch(size: int) -> tuple[float, float, float]:
 
     with tempfile.TemporaryDirectory() as folder:
         async with Supervisor(journal=Path(folder, "journal.db")) as supervisor:
-            tasks = [Job(steps=0).task() + f" Row {n}." for n in range(size)]
+            tasks = [Job(steps=0).task() + f" Row {n}." for n in range(ROWS)]
             cpu, began = cpu_seconds(), time.perf_counter()
-            results = await supervisor.map(tasks, Budget(usd=100), key="night")
+            for first in range(0, ROWS, size):
+                results = await supervisor.map(tasks[first : first + size], Budget(usd=100))
             cpu, seconds = cpu_seconds() - cpu, time.perf_counter() - began
             others = sum(each.memory_full_info().pss for each in family()[1:])
     if any(result.status != "completed" for result in results):
         sys.exit("Not every row was completed.")
     own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
-    return 1_000 * cpu / size, (own + others) / 2**20, seconds
+    return 1_000 * cpu / ROWS, (own + others) / 2**20, seconds
 
 
 def batches() -> None:
@@ -103,7 +107,7 @@ def batches() -> None:
         )
         server.kill()
     rows = [[n, *(f"{x:.1f}" for x in each)] for n, each in (("500", few), ("5,000", many))]
-    print_table("A batch", ["Rows", "CPU a row, ms", "Memory, MB", "Seconds"], rows)
+    print_table(f"{ROWS:,} rows", ["In batches of", "CPU a row, ms", "Memory, MB", "Seconds"], rows)
     print(f"Under 300 MB, and no more CPU a row: {verdict(many[1] < 300 and many[0] <= few[0])}")
 
 
