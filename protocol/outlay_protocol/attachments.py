@@ -1,6 +1,7 @@
 """What a model is shown besides its task and its tools' results: texts and pictures."""
 
 import math
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -28,3 +29,7 @@ class Attachment(msgspec.Struct, frozen=True):
 
     name: str
     parts: list[str | Picture]
+
+
+def pictures_in(attachments: Iterable[Attachment]) -> list[Picture]:
+    return [part for each in attachments for part in each.parts if isinstance(part, Picture)]

@@ -122,6 +122,8 @@ class Limits(msgspec.Struct, frozen=True):
 
     amount: Amount
     seconds: float
+    is_slice: bool = False
+    """Of a larger budget, from which it can have more. So it stops rather than skimps."""
 
     def total(self, name: str) -> float:
         """One of them, by its name in `Budget`."""

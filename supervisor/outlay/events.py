@@ -46,13 +46,15 @@ class Thread(msgspec.Struct, frozen=True, kw_only=True):
     """One worker's conversation, for another to carry on."""
 
     conversation: Conversation
+    """Its pictures are in `Earlier.attachments`, and only their places are here."""
+    unseen: int
+    """How many of the last of those attachments it has yet to be shown."""
     results: dict[str, str]
     """For the calls in its last reply, by id."""
     news: list[str]
     """What has happened since, that it doesn't show."""
     preamble: str
     """A digest of the system prompt and tools under which it was written."""
-    agent: str | None
     seen: dict[str, str]
     cached_at: float
 
@@ -63,6 +65,8 @@ class Earlier(msgspec.Struct, frozen=True):
     run_id: str
     recap: str
     """The tasks, results and changes so far."""
+    attachments: list[Attachment]
+    agent: str | None
     thread: Thread | None
 
 

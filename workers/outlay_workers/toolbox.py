@@ -114,7 +114,7 @@ class Toolbox:
             tool, arguments, summary, fingerprint, start, preview, kept, call.key
         )
         subject = well_formed(preview.subject)
-        ask = None if kept else bool(tool.ask(named)) if callable(tool.ask) else tool.ask
+        ask = None if kept else _must_ask(tool, named)
         if start:
             return Intent(call.id, f"{fingerprint}+{start}", subject, reads_on=True, ask=ask)
         return Intent(
@@ -164,6 +164,13 @@ async def _attachments_of(result: ToolResult) -> list[Attachment]:
         return list(await call_without_blocking(read)) if result.attachments else []
     except UsageError as error:
         return [Attachment("nothing", [f"What it attached can't be shown. {error}"])]
+
+
+def _must_ask(tool: AnyTool, call: SimpleNamespace) -> bool | None:
+    if not callable(tool.ask):
+        return tool.ask
+    said = tool.ask(call)
+    return said is None or bool(said)  # A function that forgot a case has not waived it.
 
 
 def _traceback_of(error: BaseException) -> str | None:

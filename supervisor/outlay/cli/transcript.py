@@ -26,7 +26,7 @@ def show(out: Console, record: RunRecord, history: list[events.AnyEvent], *, ful
     out.print(plain(record.task))
     if state.earlier:
         out.print(plain(f"It follows run {state.earlier.run_id}.", "dim"))
-    for attachment in state.attachments:
+    for attachment in state.started.attachments:
         out.print(plain(f"Attached: {attachment.name}", "dim"))
     if state.subtasks:
         out.print(Rule("Plan", align="left"))

@@ -3,7 +3,9 @@
 Current models reject edited history, so a conversation only grows. Each message is encoded once.
 """
 
+import base64
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -12,6 +14,7 @@ import msgspec
 
 from outlay.model.blocks import BYTES_PER_TOKEN, Block, flattened, has_thinking, size_of
 from outlay.money.prices import Usage
+from outlay_protocol.attachments import Picture
 from outlay_protocol.messages import ToolSpec
 
 Mode = Literal["work", "words", "no_tools"]
@@ -22,6 +25,7 @@ Mode = Literal["work", "words", "no_tools"]
 _FIRST_MARGIN = 1_024
 _TURN_MARGIN = 256
 _ROLES: tuple[Literal["user", "assistant"], ...] = ("user", "assistant")
+_DATA = re.compile(rb'("type":"base64","media_type":"image/\w+","data":")([^"]+)')
 _CACHED = {"cache_control": {"type": "ephemeral"}}
 
 
@@ -32,6 +36,10 @@ def _message(role: Literal["user", "assistant"], content: Sequence[Block]) -> ms
 def _content(message: msgspec.Raw) -> list[Block]:
     content: list[Block] = msgspec.json.decode(message)["content"]
     return content
+
+
+def _data_by_place(pictures: Sequence[Picture]) -> dict[bytes, bytes]:
+    return {b"#%d" % n: base64.b64encode(picture.data) for n, picture in enumerate(pictures)}
 
 
 def _marked(user: Sequence[Block]) -> msgspec.Raw:
@@ -100,8 +108,21 @@ class Conversation:
         """An empty one, with the same tools and system prompt."""
         return Conversation(opening_tokens=self.opening_tokens, counted_by=self.counted_by)
 
-    def copy(self) -> "Conversation":
-        return replace(self, messages=[*self.messages], call_ids={*self.call_ids})
+    def without_data_of(self, pictures: Sequence[Picture]) -> "Conversation":
+        """To store beside those pictures."""
+        return self._swapped({data: place for place, data in _data_by_place(pictures).items()})
+
+    def with_data_of(self, pictures: Sequence[Picture]) -> "Conversation":
+        return self._swapped(_data_by_place(pictures))
+
+    def _swapped(self, swaps: dict[bytes, bytes]) -> "Conversation":
+        def swap(message: msgspec.Raw) -> msgspec.Raw:
+            return msgspec.Raw(
+                _DATA.sub(lambda at: at[1] + swaps.get(at[2], at[2]), bytes(message))
+            )
+
+        messages = [*map(swap, self.messages)] if swaps else [*self.messages]
+        return replace(self, messages=messages, call_ids={*self.call_ids})
 
     def without_thinking(self) -> "Conversation":
         """One that can go on under other tools or instructions, to which thinking is bound."""
@@ -109,7 +130,7 @@ class Conversation:
             _message(role, [block for block in _content(message) if not has_thinking([block])])
             for role, message in zip(itertools.cycle(_ROLES), self.messages)
         ]
-        return replace(self.copy(), messages=messages, counted_by=None)
+        return replace(self, messages=messages, counted_by=None)
 
 
 class Preamble:

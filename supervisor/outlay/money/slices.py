@@ -6,7 +6,7 @@ The ceiling holds because what is spent, and the slices that are out, never pass
 from collections import deque
 from typing import Generic, NamedTuple, TypeVar
 
-from outlay_protocol.budget import NOTHING, Amount, Part
+from outlay_protocol.budget import NOTHING, PARTS, Amount, Part
 
 Row = TypeVar("Row")
 
@@ -21,6 +21,8 @@ _ENOUGH_TO_TELL = 3
 class Slice(NamedTuple):
     amount: Amount
     times: int
+    last_of: list[Part]
+    """The parts of which it has all that is left."""
 
 
 class Slices(Generic[Row]):
@@ -52,7 +54,8 @@ class Slices(Generic[Row]):
         left, at_once = self.left, min(_FIRST_AT_ONCE + self._sufficed, self._most_at_once)
         # Only money is lost in a crash, so the other parts are simply shared out.
         fair = Amount(0, *(part // (2 * self._most_at_once) for part in left.parts()[1:]))
-        wanted = useful.scaled(self._times).combine(max, useful + self._dearest.scaled(2))
+        first = useful.combine(max, self._to_spare())
+        wanted = first.scaled(self._times).combine(max, useful + self._dearest.scaled(2))
         wanted = wanted.combine(max, fair)
         at_risk = self._out.nano_usd + wanted.nano_usd > _MOST_OUT * (left + self._out).nano_usd
         crowded = self.under_way >= at_once or at_risk or left.lacks(wanted)
@@ -61,19 +64,28 @@ class Slices(Generic[Row]):
         self.due.popleft()
         self.under_way += 1
         self._out += (amount := wanted.within(left))
-        return Slice(amount, self._times)
+        return Slice(amount, self._times, [p for p in PARTS if getattr(wanted - left, p) > 0])
+
+    def _to_spare(self) -> Amount:
+        """If the budget is ample for the rows that remain, none need be cut short."""
+        rows = len(self.due) + len(self._short) + self.under_way
+        share = min(1 / rows, _MOST_OUT / min(rows, self._most_at_once))
+        return Amount(int(share * (self._limit - self.spent).nano_usd))
 
     def give_back(self, row: Row, taken: Slice, spent: Amount, lacked: Part | None) -> None:
-        self._out, self.under_way = self._out - taken.amount, self.under_way - 1
+        self.return_unused(taken)
         self.recall(spent, sufficed=not lacked)
         if not lacked:
             self._sufficed += 1
         elif taken.times < self._times:
             self.due.appendleft(row)
-        elif getattr(self._limit - self.spent, lacked) > getattr(taken.amount - spent, lacked):
+        elif lacked not in taken.last_of:
             self._short.append(row)
             if len(self._short) >= max(_ENOUGH_TO_TELL, self._sufficed):  # These are no outliers.
                 self._grow()
+
+    def return_unused(self, taken: Slice) -> None:
+        self._out, self.under_way = self._out - taken.amount, self.under_way - 1
 
     def _grow(self) -> None:
         self.due.extendleft(reversed(self._short))

@@ -1,5 +1,6 @@
 """Checks the tools that a supervisor is given, and works out where each one runs."""
 
+import inspect
 import os
 from collections.abc import Iterable, Mapping
 from typing import get_args
@@ -41,6 +42,12 @@ def by_name(tools: Iterable[AnyTool]) -> dict[str, AnyTool]:
 def spec_of(tool: AnyTool, *, must_import: bool) -> ToolSpec:
     source = source_of(tool)
     if must_import and not source and not tool.spec.host:
+        if inspect.ismethod(tool.function):
+            raise UsageError(
+                f"A worker process can't import the method `{tool.name}`. Give it host=True, to use"
+                f" your own object. Or write `{tool.name} = THE_TOOL` at the top level of a module,"
+                " and each process will have a copy."
+            )
         if was_typed_in(tool):
             raise UsageError(
                 f"A worker process can't import the tool `{tool.name}` from a notebook or a REPL."

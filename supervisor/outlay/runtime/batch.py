@@ -1,5 +1,6 @@
 """Many small tasks under one budget. Each row is a run, with a slice of that budget as its own."""
 
+import contextlib
 import hashlib
 import secrets
 from collections import Counter
@@ -8,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import anyio
+import msgspec
 from anyio.abc import TaskGroup
 
 from outlay.concurrency import task_group
 from outlay.engine.books.stops import EXPLANATIONS
 from outlay.engine.run import preflight
 from outlay.errors import Busy, Conflict
-from outlay.money import policy
 from outlay.money.slices import Slice, Slices
 from outlay.runtime.dispatcher import Dispatcher
 from outlay.runtime.intake import NewRun
@@ -28,7 +29,9 @@ from outlay_protocol.result import Result, Spent, StopReason
 
 MOST_ROWS = 1_000_000
 _MOST_AT_ONCE = 64
-_MOST_FAILURES_RUNNING = 5
+_MOST_ERRORS_RUNNING = 5
+"""Ten times as many, once a row has shown that the set-up can work."""
+_MOMENT = 0.001
 _SMALL_TASK: Options = {"plan": False, "verify": False, "delegate": False}
 _FINAL = ("done", "stuck", "unverified", "refusal", "blocked")
 """Another try would only pay for the same again."""
@@ -54,17 +57,19 @@ class Batch:
         options: Options,
     ) -> None:
         self._dispatcher, self._intake, self._tenant = dispatcher, dispatcher.intake, tenant
-        self._prefix = _prefix_for(key)
-        self._rows = _rows_of(tasks, self._prefix)
+        self._prefix, self._has_key = _prefix_for(key), key is not None
         defaults = {
             name: off for name, off in _SMALL_TASK.items() if name not in self._intake.options
         }
         self._options = cast(Options, defaults | dict(options))
         self._settings, self._code, self._limits = self._intake.terms(budget, self._options)
+        # Another's context makes other rows, or one user could get another's answer or approval.
+        context = msgspec.json.encode(self._settings.context, order="sorted").decode()
+        self._rows = _rows_of(tasks, f"{self._prefix}{_digest(context)} ")
         self._budget, at_once = budget, min(dispatcher.max_runs, _MOST_AT_ONCE)
         self._slices = Slices[_Row](self._limits.amount, at_once)
         self._ends = anyio.current_time() + self._limits.seconds
-        self._failures = 0
+        self._errors, self._any_done = 0, False
         self._changed = Pulse()
         self._stop: tuple[StopReason, str | None] | None = None
         self._lacking: StopReason = "usd"
@@ -77,24 +82,31 @@ class Batch:
     async def carry_out(self) -> list[Result]:
         if self._rows:
             preflight.check_budget(self._limits, self._cost_of(self._rows[0]), self._settings)
-        await self._recall()
+        claim = self._dispatcher.journal.claim_on(f"{self._tenant} {self._prefix}")
+        with claim if self._has_key else contextlib.nullcontext(True) as claimed:
+            if not claimed:
+                raise Conflict("Another call of map is at work with this key.")
+            await self._recall()
+            await self._go_through_rows()
+        return [row.result or self._not_started() for row in self._rows]
+
+    async def _go_through_rows(self) -> None:
         due = [row for row in self._rows if not (row.result and row.result.stop_reason in _FINAL)]
         self.finished = self.size - len(due)
+        # Last of all those that failed before, or they could stop it at the same place again.
+        due.sort(key=lambda row: bool(row.result and row.result.stop_reason == "error"))
         self._slices.due.extend(due)
         try:
             async with task_group() as running:
                 await self._hand_out(running)
         except* OutlayError as refusals:
             raise refusals.exceptions[0] from None
-        return [row.result or self._not_started() for row in self._rows]
 
     async def _hand_out(self, running: TaskGroup) -> None:
         slices = self._slices
-        while not self._stop and ((row := slices.next_row()) or slices.under_way):
+        while not self._has_stopped() and ((row := slices.next_row()) or slices.under_way):
             least = self._cost_of(row) if row else NOTHING
-            if anyio.current_time() >= self._ends:
-                self._stop = "deadline", None
-            elif row and (taken := slices.take(least, self._cost_of(row, policy.USEFUL_OUTPUT))):
+            if row and (taken := slices.take(least, self._cost_of(row, ample=True))):
                 running.start_soon(self._run, row, taken)
             elif slices.under_way:
                 await self._changed.next().wait()
@@ -102,50 +114,68 @@ class Batch:
                 self._lacking = slices.left.lacks(least) or "usd"
                 slices.due.popleft()
 
-    def _cost_of(self, row: _Row, output: int = policy.LEAST_OUTPUT) -> Amount:
-        terms = row.task, (), self._settings, self._intake.tools, self._intake.services, output
-        return preflight.least_budget(*terms) + Amount(steps=1, tool_calls=1)
+    def _cost_of(self, row: _Row, *, ample: bool = False) -> Amount:
+        terms = row.task, (), self._settings, self._intake.tools, self._intake.services
+        return preflight.least_budget(*terms, ample=ample) + Amount(steps=1, tool_calls=1)
 
     async def _run(self, row: _Row, taken: Slice) -> None:
-        run, before = await self._begin(row, row.spent + taken.amount), row.spent
-        row.run_id, row.result = run.id, await run.see_through()
-        row.spent, result = run.state.ledger.run.spent, row.result
-        lacked = next((part for part in PARTS if part == result.stop_reason), None)
-        self._slices.give_back(row, taken, row.spent - before, lacked)
-        self._failures = (self._failures + 1) * (result.status == "failed")
-        if result.stop_reason == "tenant" or self._failures >= _MOST_FAILURES_RUNNING:
-            self._stop = result.stop_reason, result.error
-        self.finished += not lacked
+        if run := await self._begin(row, taken):
+            row.run_id, row.result, before = run.id, await run.see_through(), row.spent
+            row.spent = run.state.ledger.run.spent
+            lacked = next((part for part in PARTS if part == row.result.stop_reason), None)
+            self._slices.give_back(row, taken, row.spent - before, lacked)
+            self.finished += not lacked
+            self._stop_if_hopeless(row.result, overran=run.state.overran)
+        else:
+            self._slices.return_unused(taken)
         self._changed.send()
 
-    async def _begin(self, row: _Row, total: Amount) -> Run:
-        while True:
-            stated: dict[str, Any] = {
-                p: getattr(total, p) for p in PARTS if getattr(self._budget, p)
-            }
-            if self._budget.deadline:
-                used = row.result.spent.seconds if row.result else 0
-                stated["deadline"] = used + max(self._ends - anyio.current_time(), 0.001)
-            budget = Budget(**stated)
+    def _stop_if_hopeless(self, result: Result, *, overran: bool) -> None:
+        self._errors = (self._errors + 1) * (result.stop_reason == "error")
+        self._any_done |= result.status == "completed"
+        too_many = self._errors >= _MOST_ERRORS_RUNNING * (10 if self._any_done else 1)
+        if overran or too_many or result.stop_reason == "tenant":
+            self._stop = result.stop_reason, result.error
+
+    async def _begin(self, row: _Row, taken: Slice) -> Run | None:
+        """None if the batch stops while this waits for room."""
+        dispatcher, is_slice = self._dispatcher, not taken.last_of
+        while not self._has_stopped():
+            budget, ended = self._budget_for(row, row.spent + taken.amount), self._changed.next()
             try:
                 if row.run_id:
-                    return await self._dispatcher.reopen(row.run_id, budget, self._options)
-                options = cast(RunOptions, self._options)
-                asked = NewRun(
-                    row.task, budget, self._tenant, row.key, options, resumes_itself=False
+                    return await dispatcher.reopen(
+                        row.run_id, budget, self._options, is_slice=is_slice
+                    )
+                terms = row.task, budget, self._tenant, row.key, cast(RunOptions, self._options)
+                return await dispatcher.start(
+                    NewRun(*terms, resumes_itself=False, is_slice=is_slice)
                 )
-                return await self._dispatcher.start(asked)
             except Busy as busy:
-                if self._dispatcher.closing:
-                    raise
-                await anyio.sleep(busy.retry_after)
+                with anyio.move_on_at(min(anyio.current_time() + busy.retry_after, self._ends)):
+                    await (anyio.sleep(0) if dispatcher.closing else ended.wait())
+        return None
+
+    def _budget_for(self, row: _Row, total: Amount) -> Budget:
+        stated: dict[str, Any] = {p: getattr(total, p) for p in PARTS if getattr(self._budget, p)}
+        if self._budget.deadline:
+            used = row.result.spent.seconds if row.result else 0
+            stated["deadline"] = used + self._ends - anyio.current_time() + _MOMENT
+        return Budget(**stated)
+
+    def _has_stopped(self) -> bool:
+        if not self._stop and self._dispatcher.closing:
+            self._stop = "cancelled", "The supervisor shut down."
+        elif not self._stop and anyio.current_time() >= self._ends:
+            self._stop = "deadline", None
+        return bool(self._stop)
 
     async def _recall(self) -> None:
         """Rows that are no longer among the tasks still count against the budget."""
         journal, rows = self._dispatcher.journal, {row.key: row for row in self._rows}
         for key, record in (await journal.with_keys_from(self._tenant, self._prefix)).items():
             if record.status == "running":
-                raise Conflict("Another call of map is at work with this key.", record.run_id)
+                raise Conflict(f"The batch's run {record.run_id} is running: wait.", record.run_id)
             row = rows.get(key)
             result = await journal.result(record.run_id, self._code.output if row else None)
             if result:

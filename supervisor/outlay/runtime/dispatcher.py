@@ -69,11 +69,14 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
 
         return await self._admit(begin)
 
-    async def reopen(self, run_id: str, totals: Totals, options: Options) -> Run:
+    async def reopen(
+        self, run_id: str, totals: Totals, options: Options, *, is_slice: bool = False
+    ) -> Run:
         async def begin() -> Run:
             await self.journal.claim(run_id, self._owner, sharing=bool(self.intake.shared_tenants))
             try:
-                run = await self.intake.reopen(await self.journal.state(run_id), totals, options)
+                state = await self.journal.state(run_id)
+                run = await self.intake.reopen(state, totals, options, is_slice)
                 if not run.done:
                     await self._deliver(run)
                     recovery.deny_expired(run._recorder)

@@ -23,6 +23,7 @@ from outlay.errors import Conflict
 from outlay.runtime.run import Run
 from outlay.spec.commands import check_text
 from outlay.spec.outputs import saved_type
+from outlay.spec.plan import unknown_agent
 from outlay.spec.settings import Code, Options, RunOptions, Settings
 from outlay.state.run import RunState
 from outlay.store.journal import Journal
@@ -49,6 +50,7 @@ class NewRun(NamedTuple):
     options: RunOptions
     resumes_itself: bool = True
     """If its supervisor has a name."""
+    is_slice: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,14 @@ class Intake:
             followed = await self._followed(follows, tenant)
             options, earlier = follow_up.inherited(followed, options), follow_up.left_by(followed)
         settings, code, limits = self.terms(asked.budget, options)
+        if (
+            earlier
+            and not settings.plan
+            and (fault := unknown_agent(earlier.agent, settings.agents))
+        ):
+            raise UsageError(f"Run {follows} can be followed only with a new plan, as {fault}.")
         attachments = await self._attachments(sources)
+        limits = msgspec.structs.replace(limits, is_slice=asked.is_slice)
         least = preflight.least_budget(task, attachments, settings, self.tools, self.services)
         preflight.check_budget(limits, least, settings)
         if self.shared_tenants:
@@ -106,7 +115,9 @@ class Intake:
         started, log = await self.journal.create(started, owner, service, asked.key)
         return self._run(self._recorder(RunState(started), log, root), code)
 
-    async def reopen(self, state: RunState, totals: Totals, options: Options) -> Run:
+    async def reopen(
+        self, state: RunState, totals: Totals, options: Options, is_slice: bool
+    ) -> Run:
         """The run must have been claimed. One that is complete comes back as it is."""
         log, every_option = self.journal.log_of(state), self.options | options
         if (schema := state.settings.output_schema) and not options.get("output"):
@@ -134,6 +145,7 @@ class Intake:
         self._check_settings(settings, code)
         limits = preflight.limits(budget, settings, self.services)
         limits = recovery.limits_on_resume(state, budget, limits)
+        limits = msgspec.structs.replace(limits, is_slice=is_slice)
         recorder = self._recorder(state, log, start_root(self.telemetry.tracer, state.started))
         start_after = _seconds_until_fenced(state)
         recovery.resume(recorder, budget, limits, settings, self.tools)

@@ -126,6 +126,9 @@ class Supervisor(anyio.AsyncContextManagerMixin):
     ) -> Result[Output]:
         """For scripts and notebooks: open the supervisor, run one task, and close it."""
 
+        if self._dispatcher:
+            raise UsageError("The supervisor is open already: use `await supervisor.run(...)`.")
+
         async def once() -> Result[Output]:
             async with self:
                 return await self.run(task, budget, tenant=tenant, **options)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from outlay.model.abilities import Effort
+from outlay_protocol.errors import UsageError
 
 
 class Agent(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -17,3 +18,7 @@ class Agent(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     effort: Effort | None = None
     tools: Sequence[str] | None = None
     """Only these, by name."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tools, str) or not all(isinstance(t, str) for t in self.tools or ()):
+            raise UsageError("An agent's tools are a list of names: give each tool's .name.")

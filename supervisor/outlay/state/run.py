@@ -13,7 +13,7 @@ from outlay.state import moves, phases
 from outlay.state.changed_files import ChangedFiles
 from outlay.state.phases import IllegalEvent
 from outlay.state.worker import WorkerState
-from outlay_protocol.budget import Amount
+from outlay_protocol.budget import PARTS, Amount
 from outlay_protocol.result import LIMITS, Result
 
 INSTRUCTION = "An instruction from the person who set the task: "
@@ -25,7 +25,11 @@ class RunState:
         self.started = started
         self.id, self.task, self.tenant = started.run_id, started.task, started.tenant
         self.budget, self.settings, self.tools = started.budget, started.settings, started.tools
-        self.attachments, self.earlier = started.attachments, started.earlier
+        self.earlier = started.earlier
+        self.attachments = [
+            *(self.earlier.attachments if self.earlier else ()),
+            *started.attachments,
+        ]
         self.recap = started.earlier.recap if started.earlier else ""
         self.limits = events.limits_in(started)
         self.ledger = Ledger(self.limits.amount)
@@ -62,6 +66,8 @@ class RunState:
         self.uncovered: str | None = None
         self._changes = Changes()
         self.warned = self.has_acted = False
+        self.overran = False
+        """A call has cost more than was held for it."""
         self.largest_loss: events.ModelReplied | None = None
         """Of the calls that were charged a worst case."""
         self.stopped_before: Result | None = None
@@ -113,6 +119,9 @@ class RunState:
         before, spent = self.stopped_before.spent, self.ledger.run.spent
         return (before.steps, before.tool_calls) == (spent.steps, spent.tool_calls)
 
+    def lacks_only_a_slice(self, reason: str) -> bool:
+        return self.limits.is_slice and reason in PARTS
+
     def children(self, parent: str | None) -> list[WorkerState]:
         return [worker for worker in self.workers.values() if worker.job.parent == parent]
 
@@ -162,11 +171,11 @@ class RunState:
             case events.FeeHeld():
                 self.fees_held[event.seq] = event
             case events.FeePaid():
-                del self.fees_held[event.hold]
+                self.overran |= bool(self.fees_held.pop(event.hold).held.lacks(event.cost))
             case events.FellBack():
                 self.fallbacks.append(event)
             case events.CarriedOn() if self.earlier and self.earlier.thread:
-                self.workers[event.worker].carry_on(self.earlier.thread, event)
+                self.workers[event.worker].carry_on(self.earlier, event)
             case events.Reopened():
                 for name in event.workers:
                     self.workers[name].reopen()
@@ -224,7 +233,7 @@ class RunState:
         return agents_for(self.settings, instructions)
 
     def _replied(self, event: events.ModelReplied) -> None:
-        del self.calls_in_flight[event.hold]
+        self.overran |= bool(self.calls_in_flight.pop(event.hold).held.lacks(event.cost))
         if event.unconfirmed > (self.largest_loss.unconfirmed if self.largest_loss else 0):
             self.largest_loss = event
         for text in self.unheard.keys() & event.sent:
@@ -274,6 +283,7 @@ class RunState:
         self.stopped_before = before if before and before.stop_reason in LIMITS else None
         self.round += event.new_round
         self.ended = self.uncovered = None
+        self.overran = False
         self.files.apply(event)
         for name in event.reopened:
             self.workers[name].reopen()

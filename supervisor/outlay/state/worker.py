@@ -15,7 +15,7 @@ from outlay.spec.approvals import Decision
 from outlay.spec.roles import REPORT_BLOCKED, CastAgent
 from outlay.state.phases import Phase
 from outlay.state.setbacks import LoopWatch, Setbacks
-from outlay_protocol.attachments import Attachment
+from outlay_protocol.attachments import Attachment, pictures_in
 from outlay_protocol.budget import NOTHING, Amount
 from outlay_protocol.envelope import OUTCOME_UNKNOWN, Envelope, decode_envelope, failure
 from outlay_protocol.messages import Effect
@@ -63,7 +63,10 @@ class WorkerState:
     notes: list[str]
     """What it has yet to be told."""
     attachments: Sequence[Attachment] = ()
-    carried_on: bool = False
+    """They open each of its conversations."""
+    carried_on: events.CarriedOn | None = None
+    shown_earlier: Sequence[Attachment] = ()
+    """Those in the conversation that it carries on, which go when that does."""
     fallback: str | None = None
     spent_on: dict[str, Amount] = field(default_factory=dict)
     """By model."""
@@ -72,6 +75,9 @@ class WorkerState:
     inputs: str = ""
     conversation: Conversation = field(default_factory=Conversation)
     summary: str | None = None
+    last_summary: str | None = None
+    digested: bool = False
+    """It has had to go on from a digest, with no summary."""
     calls: dict[str, OpenCall] = field(default_factory=dict)
     seen: dict[str, str] = field(default_factory=dict)
     findings: deque[str] = field(default_factory=lambda: deque(maxlen=_FINDINGS_KEPT))
@@ -138,14 +144,16 @@ class WorkerState:
     def first_turn(self, texts: list[str]) -> list[Block]:
         return attached_blocks(self.attachments) + text_blocks(texts)
 
-    def carry_on(self, thread: events.Thread, event: events.CarriedOn) -> None:
-        old, self.seen = thread.conversation, dict(thread.seen)
-        self.conversation = old.copy() if event.same_preamble else old.without_thinking()
-        self.calls = {
-            name: OpenCall(name, "", "{}", result=r) for name, r in thread.results.items()
-        }
+    def carry_on(self, earlier: events.Earlier, event: events.CarriedOn) -> None:
+        thread = earlier.thread
+        assert thread
+        old = thread.conversation.with_data_of(pictures_in(earlier.attachments))
+        self.conversation = old if event.same_preamble else old.without_thinking()
+        self.calls = {id_: OpenCall(id_, "", "{}", result=r) for id_, r in thread.results.items()}
         self.notes[:0] = [*thread.news, event.text]
-        self.cached_at, self.carried_on = thread.cached_at, True
+        self.seen, self.cached_at, self.carried_on = dict(thread.seen), thread.cached_at, event
+        shown = len(earlier.attachments) - thread.unseen
+        self.shown_earlier, self.attachments = self.attachments[:shown], self.attachments[shown:]
 
     def tell(self, instruction: str) -> None:
         self.instructions.append(instruction)
@@ -218,6 +226,7 @@ class WorkerState:
         changed = event.reason in ("tools_changed", "history_refused")
         self.conversation = Conversation() if changed else self.conversation.afresh()
         self.summary, self.calls = event.summary, {}
+        self.digested |= event.summary != self.last_summary
         self.budget_told = self.summary_tried_in = None
         self.repeats.forget()  # It can no longer see the results that it was given.
 
@@ -229,7 +238,7 @@ class WorkerState:
         if event.cost:
             self.spent_on[hold.model] = self.spent_on.get(hold.model, NOTHING) + event.cost
         if purpose == "summary":
-            self.summary_tried_in = self.exchanges
+            self.summary_tried_in, self.last_summary = self.exchanges, said
         if event.usage.prompt > event.usage.input:
             self.cached_at = hold.at
         if purpose == "wrap_up" and event.kept:

@@ -217,6 +217,10 @@ class Journal:
         """A name under which to own runs. They are set free once the block or the process ends."""
         return self._owners.register()
 
+    def claim_on(self, subject: str) -> AbstractContextManager[bool]:
+        """Whether nobody else, in any process, has one on this subject."""
+        return self._owners.claim_on(subject)
+
     async def create(
         self, started: RunStarted, owner: str, service: str | None, idempotency_key: str | None
     ) -> tuple[RunStarted, RunLog]:

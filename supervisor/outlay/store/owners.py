@@ -5,11 +5,12 @@ Unlike a process id, that can't be reused, and works across containers that shar
 """
 
 import fcntl
+import hashlib
 import os
 import secrets
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from outlay.errors import JournalError
 from outlay.store import holds
@@ -34,6 +35,23 @@ class Owners:
             if self._folder and lock is not None:
                 (self._folder / owner).unlink(missing_ok=True)
                 os.close(lock)
+
+    @contextmanager
+    def claim_on(self, subject: str) -> Iterator[bool]:
+        """Whether it was free. It is let go of once the block or the process ends."""
+        # The file stays, since another could lock it just as it was removed.
+        name = f"claim-{hashlib.sha256(subject.encode()).hexdigest()[:32]}"
+        with ExitStack() as holding:
+            free = name not in self._here
+            try:
+                if free and (lock := self._lock(name, fcntl.LOCK_NB)) is not None:
+                    holding.callback(os.close, lock)
+            except BlockingIOError:
+                free = False
+            if free:
+                self._here.add(name)
+                holding.callback(self._here.remove, name)
+            yield free
 
     def alive(self, owner: str) -> bool:
         if owner in self._here or not self._folder:
@@ -69,13 +87,16 @@ class Owners:
         except JournalError:
             return await self._database.read(select)
 
-    def _lock(self, owner: str) -> int | None:
+    def _lock(self, owner: str, how: int = 0) -> int | None:
         if not self._folder:
             return None
         try:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             lock = os.open(self._folder / owner, os.O_CREAT | os.O_RDWR, 0o600)
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            fcntl.flock(lock, fcntl.LOCK_EX | how)
+        except BlockingIOError:
+            os.close(lock)
+            raise
         except OSError as error:
             raise JournalError(f"Can't take a lock in {self._folder} ({error}).") from error
         return lock

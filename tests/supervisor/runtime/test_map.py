@@ -9,9 +9,9 @@ from collections import Counter
 import anyio
 import pytest
 
-from outlay import Budget, Conflict, Decision, UsageError
+from outlay import Budget, Conflict, Decision, ToolContext, UsageError, tool
 from outlay.testing import Reply, ScriptedModel, call
-from support.rig import recorded, runaway, supervising
+from support.rig import job, recorded, runaway, supervising
 
 pytestmark = pytest.mark.virtual_time
 
@@ -168,3 +168,88 @@ async def test_a_terminal_gets_a_progress_bar(monkeypatch):
             async with supervising(labelling()) as supervisor:
                 await supervisor.map(rows(3))
         assert b"3/3" in screen.read(10_000)
+
+
+async def test_of_two_calls_that_start_together_one_is_refused():
+    model, refused = labelling(), []
+
+    async def attempt(tasks):
+        try:
+            await supervisor.map(tasks, Budget(usd=0.2), key="k")
+        except Conflict as conflict:
+            refused.append(conflict)
+
+    async with supervising(model) as supervisor:
+        await anyio.amap(attempt, [rows(40), rows(40)[::-1]])
+    assert (len(refused), model.usd <= 0.2) == (1, True)
+
+
+async def test_another_context_gets_rows_of_its_own():
+    async with supervising(labelling()) as supervisor:
+        [one], [other], [again] = [
+            await supervisor.map(rows(1), key="k", context=user) for user in "aba"
+        ]
+    assert one.run_id == again.run_id != other.run_id
+
+
+async def test_a_slice_running_out_is_no_reason_to_skimp_or_to_warn(caplog):
+    model = ScriptedModel(lambda q: job(30 if number_in(q) else 1, thinking=900)(q))
+    async with supervising(model, fallback=["claude-haiku-5-5"]) as supervisor:
+        results = await supervisor.map(rows(3), Budget(usd=1.2))
+    assert [each.answer for each in results] == ["answer k"] * 3
+    assert (model.calls, {r.model for r in model.requests}) == (64, {"claude-sonnet-5-6"})
+    assert not caplog.records
+
+
+async def test_the_batchs_last_money_goes_to_a_cheaper_model():
+    async with supervising(model := labelling(), fallback=["claude-haiku-5-5"]) as supervisor:
+        results = await supervisor.map(rows(20), Budget(usd=0.15))
+    assert [results[n].models[0].model for n in (0, -1)] == [
+        "claude-sonnet-5-6",
+        "claude-haiku-5-5",
+    ]
+    assert model.usd <= 0.15
+
+
+async def test_an_ample_budget_cuts_no_long_reply():
+    async with supervising(model := labelling(9_000)) as supervisor:
+        await supervisor.map(rows(10), Budget(usd=20))
+    assert model.calls == 10
+
+
+async def test_a_tool_that_overcharges_stops_it():
+    @tool(effect="read", max_usd=0.01)
+    async def pay(context: ToolContext) -> None:
+        """Pay."""
+        context.charge(usd=0.02)
+
+    async with supervising(model := ScriptedModel([call("pay")]), [pay]) as supervisor:
+        results = await supervisor.map(rows(40), Budget(usd=5))
+    assert model.calls <= 4 and "raise its max_usd" in results[-1].error
+
+
+@pytest.mark.parametrize("bad", [range(6), range(10, 16)])
+async def test_a_stretch_of_bad_rows_does_not_block_the_rest(bad):
+    model = ScriptedModel(lambda q: Reply(status=400) if number_in(q) in bad else "ok")
+    async with supervising(model) as supervisor:
+        for _ in range(2):
+            results = await supervisor.map(rows(40), Budget(usd=0.3), key="k")
+    assert [n for n, each in enumerate(results) if each.status != "completed"] == [*bad]
+
+
+async def test_waiting_for_a_tenant_ends_with_a_row_or_at_the_deadline():
+    async with supervising(labelling(20)) as supervisor:
+        await supervisor.tenants.set("default", runs_at_once=2, runs_per_minute=6)
+        began = anyio.current_time()
+        results = await supervisor.map(rows(9), Budget(usd=5, deadline=4))
+    assert Counter(each.stop_reason for each in results) == {"done": 6, "deadline": 3}
+    assert anyio.current_time() - began < 4.1
+
+
+async def test_closing_the_supervisor_lets_the_rows_in_flight_finish():
+    model = labelling()
+    async with anyio.create_task_group() as group, supervising(model) as supervisor:
+        batch = group.start_soon(supervisor.map, rows(99), Budget(usd=5))
+        await anyio.sleep(1)
+    done = [each for each in batch.return_value if each.run_id]
+    assert {each.status for each in done} == {"completed"} and len(done) == model.calls < 99

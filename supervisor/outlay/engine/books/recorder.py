@@ -50,7 +50,9 @@ class Recorder:
         self.draft.hear(event)
         self.changed.send()
         self._on_change(self)
-        if isinstance(event, events.Settled) and not self.state.warned:
+        if isinstance(event, events.Settled) and not (
+            self.state.warned or self.state.limits.is_slice
+        ):
             self._warn_if_near_limit()
         return event
 

@@ -1,6 +1,7 @@
 """Carries a conversation from one run into the next."""
 
 import hashlib
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import msgspec
@@ -9,16 +10,20 @@ from outlay import events
 from outlay.engine.books.stops import EXPLANATIONS
 from outlay.engine.worker import prompts
 from outlay.engine.worker.toolkit import Toolkit
+from outlay.model.blocks import size_of_attachments
 from outlay.spec.settings import Options
 from outlay.state.changed_files import shown
 from outlay.state.digest import digest
 from outlay.state.run import RunState
 from outlay.state.worker import OpenCall, WorkerState
+from outlay_protocol.attachments import Attachment, pictures_in
 from outlay_protocol.envelope import OUTCOME_UNKNOWN, failure
 from outlay_protocol.text import one_line, shorten
+from outlay_workers.media.limits import MOST_PICTURE_BYTES, MOST_PICTURES, MOST_TEXT_BYTES
 
 _ABOUT_ONE_TASK = {"plan", "plan_only", "review_plan", "checks", "output"}
-_LONGEST_RECAP, _LONGEST_TASK, _LONGEST_ANSWER, _LONGEST_RESULTS = 32_000, 4_000, 8_000, 16_000
+_LONGEST_RECAP, _LONGEST_TASK, _LONGEST_ANSWER, _LONGEST_RESULTS = 32_000, 8_000, 8_000, 12_000
+_LONGEST_DEEDS, _LONGEST_OLD_NEWS, _MOST_NEWS = 3_000, 1_000, 10
 _AWAITS = failure("", "waiting", "It will run if a person approves it.", "Don't ask for it again.")
 _UNKNOWN = failure("", OUTCOME_UNKNOWN, "It was interrupted.", "Check before you repeat it.")
 _NOT_RUN = failure("", "not_run", "This call was not run.", "Carry on without it.")
@@ -35,13 +40,28 @@ def inherited(earlier: RunState, options: Options) -> Options:
     return cast(Options, merged)
 
 
-def left_by(earlier: RunState) -> events.Earlier:
-    lone = earlier.plan[0] if len(earlier.plan) == 1 else None
-    thread = _thread_of(lone, earlier) if lone and lone.conversation.messages else None
-    recap = "\n\n".join(filter(None, [earlier.recap, _recap(earlier)]))
+def left_by(state: RunState) -> events.Earlier:
+    lone = state.plan[0] if len(state.plan) == 1 else None
+    has_dropped_some = lone and lone.summary is not None
+    attachments = _latest(lone.attachments if lone and has_dropped_some else state.attachments)
+    thread = _thread_of(lone, state, attachments) if lone and lone.conversation.messages else None
+    recap = "\n\n".join(filter(None, [state.recap, _recap(state)]))
     if len(recap) > _LONGEST_RECAP:
         recap = f"…{recap[-_LONGEST_RECAP:]}"
-    return events.Earlier(earlier.id, recap, thread)
+    return events.Earlier(state.id, recap, attachments, lone.job.agent if lone else None, thread)
+
+
+def losses(state: RunState) -> Iterator[str]:
+    """What a follow-up has had to forget."""
+    for worker in (w for w in state.plan if w.carried_on and w.summary is not None):
+        assert state.earlier
+        if worker.digested:
+            yield (
+                "It went on from an excerpt of the conversation, for want of money or room. Run"
+                f" {state.earlier.run_id} has the whole, and can be followed again."
+            )
+        if names := one_line(", ".join(each.name for each in worker.shown_earlier), 300):
+            yield f"The conversation was shortened, so attach these again if need be: {names}"
 
 
 def carrying_on(worker: WorkerState, toolkit: Toolkit, state: RunState) -> events.CarriedOn | None:
@@ -56,22 +76,43 @@ def carrying_on(worker: WorkerState, toolkit: Toolkit, state: RunState) -> event
     return events.CarriedOn(worker.id, prompts.follow_up(worker.job, state), same)
 
 
-def _thread_of(worker: WorkerState, state: RunState) -> events.Thread:
-    # If it never got a word in, its notes have the earlier task, which it has yet to hear.
-    news = [*worker.notes] if not worker.exchanges else []
+def _latest(attachments: Sequence[Attachment]) -> list[Attachment]:
+    """As many as one run may have."""
+    kept, count, size, text = list[Attachment](), 0, 0, 0
+    for each in reversed(attachments):
+        pictures = pictures_in([each])
+        count, size = count + len(pictures), size + sum(len(p.data) for p in pictures)
+        text += size_of_attachments([each]).text
+        if count > MOST_PICTURES or size > MOST_PICTURE_BYTES or text > MOST_TEXT_BYTES:
+            break
+        kept.insert(0, each)
+    return kept
+
+
+def _thread_of(
+    worker: WorkerState, state: RunState, attachments: list[Attachment]
+) -> events.Thread:
+    news = [note for note in worker.notes if note in worker.instructions]
+    if not worker.exchanges:  # It never got a word in, so its task has yet to be heard.
+        task = worker.carried_on and worker.carried_on.text
+        news = [
+            n if n == task else shorten(n, _LONGEST_OLD_NEWS) for n in worker.notes[-_MOST_NEWS:]
+        ]
     result = state.ended and state.ended.result
+    if repairs := _deeds(state, _repairers(state)):
+        news.append(f"Another worker then took it up. {repairs}")
     if not result or result.answer != worker.claim:
         news.append(f"That ended as follows. {_ending(state)}")
     if undone := state.files.undone:
         news.append(prompts.undone(sorted(map(shown, undone))))
     return events.Thread(
-        conversation=worker.conversation,
+        conversation=worker.conversation.without_data_of(pictures_in(attachments)),
+        unseen=0 if worker.exchanges else min(len(worker.attachments), len(attachments)),
         results={
             call.id: call.result or _result_for(call, state) for call in worker.calls.values()
         },
         news=news,
         preamble=_preamble_digest(worker, Toolkit(state, {}), state),
-        agent=worker.job.agent,
         seen=worker.seen,
         cached_at=worker.cached_at,
     )
@@ -89,17 +130,31 @@ def _preamble_digest(worker: WorkerState, toolkit: Toolkit, state: RunState) -> 
 
 
 def _recap(state: RunState) -> str:
-    lines = [f"You were asked: {shorten(state.task, _LONGEST_TASK)}"]
-    if state.attachments:
-        lines.append(f"Attached: {one_line(', '.join(a.name for a in state.attachments), 1_000)}")
+    task, half = state.task, _LONGEST_TASK // 2
+    lines = [f"You were asked: {f'{task[:half]}…{task[-half:]}' if task[2 * half :] else task}"]
+    if attached := ", ".join(each.name for each in state.started.attachments):
+        lines.append(f"Attached: {one_line(attached, 1_000)}")
+    lines += [shorten(each, _LONGEST_OLD_NEWS) for each in state.instructions]
     for worker in state.plan if len(state.plan) > 1 else ():
         found = worker.outcome.answer if worker.outcome else digest(state, worker)
         lines.append(
             f"Result of {worker.id}: {shorten(found, _LONGEST_RESULTS // len(state.plan))}"
         )
+    if state.has_acted:
+        lines.append(_deeds(state, [*state.plan * (len(state.plan) == 1), *_repairers(state)]))
     if changed := state.files.names:
         lines.append(f"Files changed: {one_line(', '.join(changed), 2_000)}")
-    return "\n".join([*lines, _ending(state)])
+    return "\n".join(filter(None, [*lines, _ending(state)]))
+
+
+def _repairers(state: RunState) -> list[WorkerState]:
+    others = (worker for worker in state.children(None) if worker.id not in state.subtasks)
+    return [worker for worker in others if worker.agent.reach == "all"]
+
+
+def _deeds(state: RunState, workers: list[WorkerState]) -> str:
+    done = "\n".join(filter(None, (digest(state, each, _LONGEST_DEEDS) for each in workers)))
+    return done and f"What was done:\n{done}"
 
 
 def _ending(state: RunState) -> str:

@@ -10,6 +10,7 @@ from outlay import events
 from outlay.engine.books.ending import close_books, outcome_of
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import EXPLANATIONS, Stop
+from outlay.engine.run import follow_up
 from outlay.engine.run.shortfall import explained, shortfall_of
 from outlay.engine.run.typed_answer import typed_output
 from outlay.engine.worker.blocks import flags_that_would_help
@@ -49,7 +50,7 @@ async def finish(recorder: Recorder, ending: Ending, *, parked: bool = False) ->
     state, stop = recorder.state, ending.stop
     recorder.clock.set_stopped("ended", True)
     close_books(recorder)
-    if stop and stop.reason in LIMITS:
+    if stop and stop.reason in LIMITS and not state.lacks_only_a_slice(stop.reason):
         message = f"Run {state.id} stopped because {EXPLANATIONS[stop.reason]}."
         scope: Literal["run", "tenant"] = "tenant" if stop.reason == "tenant" else "run"
         recorder.emit(events.Alert(scope, "exhausted", f"{message} {_cause(state, stop)}"))
@@ -171,7 +172,7 @@ def _losses(state: RunState, stop: Stop) -> str | None:
 
 
 def _warnings(state: RunState, ending: Ending) -> list[str]:
-    warnings = []
+    warnings = [*follow_up.losses(state)]
     if why := state.plan_dropped:
         warnings.append(f"The planner gave no plan, so one worker took the whole task. {why}")
     if why := ending.closing_failure:

@@ -63,7 +63,7 @@ class Planning:
 
     def _whole_task(self) -> Subtask:
         state = self._state
-        agent = state.earlier and state.earlier.thread and state.earlier.thread.agent
+        agent = state.earlier and state.earlier.agent
         return Subtask(
             WHOLE_TASK, state.task, agent=agent if agent in state.settings.agents else None
         )

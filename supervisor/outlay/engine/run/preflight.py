@@ -106,9 +106,13 @@ def least_budget(
     settings: Settings,
     tools: list[ToolSpec],
     services: Services,
-    output: int = policy.LEAST_OUTPUT,
+    *,
+    ample: bool = False,
 ) -> Amount:
-    """That buys one call of a worker that takes the whole task."""
+    """That buys one call of a worker that takes the whole task: the shortest on the cheapest
+    model or, if `ample`, one of useful length on its own.
+    """
+    output = policy.USEFUL_OUTPUT if ample else policy.LEAST_OUTPUT
     agent, offered = agents_for(settings)["worker"], Permissions(settings).offered(tools)
     offered += [delegate.spec] * settings.delegate
     user = attached_blocks(attachments) + text_blocks([task])
@@ -117,7 +121,7 @@ def least_budget(
         request.most_input + _BRIEF_AND_NOTES,
         services.gateway.tariffs(settings.price_of),
     )
-    models = agent.model, *settings.fallback
+    models = agent.model, *settings.fallback * (not ample)
     cost = min(tariffs(model).worst(prompt, output, caching=True) for model in models)
     return Amount(cost, prompt + output).scaled(1 / (1 - policy.LARGEST_RESERVE))
 

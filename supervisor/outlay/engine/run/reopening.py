@@ -42,6 +42,8 @@ def still_lacking(ended: WorkerEnded, pool: Amount) -> StopReason | None:
 
 def limits_still_met(state: RunState, limits: Limits, settings: Settings) -> list[str]:
     """Those that a resume doesn't raise, so that whoever they stopped would only stop again."""
+    if state.limits.is_slice:  # It stopped without trying to skimp.
+        return []
     if any(getattr(settings, name) != getattr(state.settings, name) for name in _PRICE_SETTINGS):
         return []
     names = (*PARTS, "deadline")

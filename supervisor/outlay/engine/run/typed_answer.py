@@ -43,8 +43,12 @@ def typed_output(answer: str, kind: Any) -> Any:
     """The answer's last JSON value, as models draft first. Raises `msgspec.DecodeError`."""
     try:
         return typed.from_json(json_in(answer, kind), kind)
+    except msgspec.DecodeError:
+        raise
     except (RecursionError, UnicodeError) as error:
         raise msgspec.DecodeError(f"JSON is unreadable: {error}") from error
+    except Exception as error:
+        raise msgspec.DecodeError(f"the type's own validation raised {error!r}") from error
 
 
 def json_in(answer: str, kind: Any) -> str:

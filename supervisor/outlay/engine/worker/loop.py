@@ -76,7 +76,9 @@ class WorkerLoop:
         worker = self._worker
         tie_up(self.recorder, worker)
         has_more_to_say = worker.exchanges and not (worker.last_words or worker.claim)
-        worth_asking = stop.reason in (*LIMITS, "stuck") and not self.recorder.state.stands_still
+        state = self.recorder.state
+        is_pointless = state.stands_still or state.lacks_only_a_slice(stop.reason)
+        worth_asking = stop.reason in (*LIMITS, "stuck") and not is_pointless
         if worker.agent.last_words and has_more_to_say and worth_asking:
             with self.recorder.clock.move_on_at(self.assignment.wrap_up_by):
                 await self.summaries.wrap_up(stop)

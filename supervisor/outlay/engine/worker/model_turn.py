@@ -51,7 +51,8 @@ class ModelTurn:
                 lambda: self._compose(last_call, retry=self._worker.turns > turn)
             )
         except Stop as stop:
-            if stop.reason not in ("usd", "tokens", "tenant"):
+            can_skimp = stop.reason in ("usd", "tokens", "tenant")
+            if not can_skimp or self._state.lacks_only_a_slice(stop.reason):
                 raise
             if stop.reason == "tokens" or not self._fallback.for_money():
                 self._summaries.shrink_or_stop(self._request(), stop)
@@ -83,6 +84,8 @@ class ModelTurn:
     def _budget_news(self) -> tuple[str, int] | None:
         """What to say, and how many thresholds have been passed, if it has yet to hear of one."""
         state, told = self._state, self._worker.budget_told
+        if state.limits.is_slice:
+            return None
         left, seconds = self._assignment.available(), self._assignment.seconds_left()
         passed = sum(self._share_used(left, seconds) >= share for share in _THRESHOLDS)
         if told is not None and passed <= told:
@@ -154,12 +157,14 @@ class ModelTurn:
     def _recover_from_cut(self, reply: Reply) -> None:
         """The next attempt asks for more room. If there is none to give, it must write less."""
         request, purse = self._request(), self._assignment.purse()
+        quote, wanted = self._attempts.quote(request), 2 * reply.max_tokens
         if reply.stopped_short or reply.max_tokens >= self._retries.most_output(request):
             stop = Stop("error", "Its replies were longer than the model can write.")
             self._warn_or_stop("length", prompts.REPLY_TOO_LONG, stop)
-        elif self._attempts.quote(request).output_within(purse.unspent, purse.kept) < (
-            2 * reply.max_tokens
-        ):
+        elif quote.output_within(purse.unspent, purse.kept) < wanted:
+            if self._state.limits.is_slice:
+                needed = quote.worst(wanted)
+                raise Stop(purse.spendable.lacks(needed) or "usd", needed=needed)
             self._nudge(prompts.REPLY_TOO_LONG)
 
     def _warn_or_stop(self, flaw: events.Flaw, warning: str, stop: Stop) -> None:

@@ -91,7 +91,15 @@ def undone(paths: Iterable[str]) -> str:
 
 def opening(worker: WorkerState, summary: str | None) -> list[str]:
     """The first message of a conversation."""
-    texts = [worker.brief, summary and carry_on(summary), *worker.instructions, *worker.notes]
+    gone = [each.name for each in worker.shown_earlier]
+    in_the_brief = worker.carried_on and worker.carried_on.text
+    texts = [
+        worker.brief,
+        summary and carry_on(summary),
+        f"These files can no longer be shown, so ask if you need one: {_listed(gone)}" * bool(gone),
+        *worker.instructions,
+        *(note for note in worker.notes if note != in_the_brief),
+    ]
     return list(dict.fromkeys(filter(None, texts)))
 
 

@@ -56,7 +56,8 @@ class Summaries:
         tried = worker.summary_tried_in
         if not reason or (tried and worker.exchanges < tried + _TURNS_AFTER_FAILED_SUMMARY):
             return
-        if reason == "budget" and self._refusal_to_go_on("-" * TYPICAL_SUMMARY):
+        is_slice = self._state.limits.is_slice
+        if reason == "budget" and (is_slice or self._refusal_to_go_on("-" * TYPICAL_SUMMARY)):
             return
         try:
             reply = await self._ask_for_words([prompts.SUMMARISE], "summary", _SUMMARY)
@@ -74,7 +75,9 @@ class Summaries:
         """
         for size in _DIGEST_SIZES if self._worker.conversation.messages else ():
             notes = notes_to_go_on_from(self._state, self._worker, size)
-            if 2 * self._fresh(notes).most_input < unaffordable.most_input:
+            # For a follow-up that has yet to take a turn, any saving is better than no answer.
+            saving = 2 if self._worker.exchanges else 1
+            if saving * self._fresh(notes).most_input < unaffordable.most_input:
                 if not (refused := self._refusal_to_go_on(notes)):
                     self._emit(events.Compacted(self._worker.id, notes, "budget"))
                     return
@@ -144,7 +147,9 @@ class Summaries:
     def _refusal_to_go_on(self, notes: str) -> Stop | None:
         """It must afford two turns, since the first may go on finding its place."""
         worst, likely = self._attempts.quote(self._fresh(notes)).need(policy.LEAST_OUTPUT)
-        need = Need(worst + likely, likely + likely)
+        need = (
+            Need(worst + likely, likely + likely) if self._worker.exchanges else Need(worst, likely)
+        )
         if stop := refusal(need, self._assignment.purse()):
             return Stop(stop.reason, needed=worst)
         return Stop("tenant", needed=worst) if policy.lacking(need, self._purse()) else None

@@ -1,10 +1,22 @@
 """Conversations that go on from one run into the next."""
 
+import base64
 import json
 
 import pytest
 
-from outlay import Agent, Budget, Conflict, Plan, Subtask, ToolContext, UnknownRun, tool
+from outlay import (
+    Agent,
+    Budget,
+    Conflict,
+    Plan,
+    Subtask,
+    ToolContext,
+    UnknownRun,
+    UsageError,
+    events,
+    tool,
+)
 from outlay.testing import Reply, ScriptedModel, call
 from support.rig import by_part, lookup, part, picture, recorded, supervising
 
@@ -98,7 +110,7 @@ async def test_it_hears_of_a_repair_to_its_last_answer():
     async with supervising(model) as supervisor:
         first = await supervisor.run("Add 2 and 3.", checks=[is_five])
         assert (await supervisor.run("Sure?", follows=first.run_id)).answer == "Yes."
-    assert "The answer was: Five." in model.requests[-1].notes[0]
+    assert "The answer was: Five." in model.requests[-1].notes[1]
 
 
 async def test_a_call_that_awaits_approval_is_neither_lost_nor_made_by_the_follow_up():
@@ -126,7 +138,7 @@ async def test_it_keeps_the_options_of_the_earlier_run_but_not_those_about_its_t
     seen = []
 
     @tool(effect="read")
-    def whoami(context: ToolContext[int]) -> int:
+    async def whoami(context: ToolContext[int]) -> int:
         """Say who is signed in."""
         seen.append(context.data)
         return context.data
@@ -185,3 +197,78 @@ async def test_only_an_ended_run_of_the_same_tenant_can_be_followed():
         await run.result()
         with pytest.raises(UnknownRun):
             await supervisor.run("More.", Budget(), tenant="other", follows=run.id)
+
+
+def pictures_in(request):
+    return json.dumps(request.messages).count('"type": "image"')
+
+
+async def test_long_messages_on_a_small_budget_never_stall_it():
+    model, earlier = chatting(), None
+    async with supervising(model) as supervisor:
+        for number in range(14):
+            message = " ".join(f"w{number}x{n}" for n in range(1_400))
+            result = await supervisor.run(message, Budget(usd=0.1), follows=earlier)
+            assert result.status == "completed"
+            assert json.dumps(model.requests[-1].messages).count(message) == 1
+            earlier = result.run_id
+
+
+async def test_what_it_must_forget_is_said_to_the_model_and_in_the_result():
+    model, shots = chatting(), [(f"{n}.png", picture(1_900, (n, 0, 0))) for n in range(9)]
+    async with supervising(model) as supervisor:
+        first = await supervisor.run("Look.", attachments=shots)
+        second = await supervisor.run("The last?", Budget(usd=0.08), follows=first.run_id)
+    assert "can no longer be shown" in model.requests[-1].opening
+    assert first.run_id in second.warnings[0] and "8.png" in second.warnings[1]
+
+
+@pytest.mark.parametrize("before", [0, 1])
+async def test_attachments_that_never_reached_the_model_are_shown_next_time(before):
+    replies, earlier = ["Fine."], None
+    model = ScriptedModel(lambda _: replies[0])
+    async with supervising(model) as supervisor:
+        for shade, reply in enumerate([*["Fine."] * before, Reply(status=401), "Fine."]):
+            replies[0], shown = reply, [picture(50, (shade, 0, 0))]
+            earlier = (await supervisor.run("Look.", follows=earlier, attachments=shown)).run_id
+    assert pictures_in(model.requests[-1]) == before + 2
+
+
+async def test_every_worker_of_a_follow_up_sees_the_earlier_pictures_which_are_stored_once():
+    model = ScriptedModel(plan=[part("a"), part("b")])
+    async with supervising(model) as supervisor:
+        first = await supervisor.run("Look.", attachments=[picture()])
+        second = await supervisor.run("Again.", follows=first.run_id, plan=True, verify=True)
+        await supervisor.run("And again.", follows=second.run_id)
+        [started] = await supervisor.journal.page(second.run_id, 0, 1)
+    assert [*map(pictures_in, model.requests)] == [1, 0, 1, 1, 0, 1, 1, 1]
+    assert events.encode(started).count(base64.b64encode(picture())) == 1
+
+
+@pytest.mark.parametrize("parts", ["a", "ab"])
+async def test_it_knows_of_an_instruction_and_of_what_a_repair_did(parts):
+    pay, _ = recorded("pay")
+
+    def script(request):
+        if "submit_verdict" in request.tools and not run.state.instructions:
+            run.steer("Never use red.")
+        elif "An earlier attempt" in request.opening:
+            return [call("pay", text="seven"), "Sorted."][request.turn]
+        return None
+
+    model = ScriptedModel(script, plan=[*map(part, parts)])
+    async with supervising(model, [pay]) as supervisor:
+        run = await supervisor.start("Settle up.", plan=True, verify=True)
+        await run.result()
+        await supervisor.run("Well?", follows=run.id, verify=False)
+    told = str(model.requests[-1].messages)
+    assert "Never use red." in told and "did seven" in told
+
+
+async def test_an_agent_that_is_gone_is_not_replaced_by_one_with_every_tool(journal):
+    plan, agents = Plan([Subtask("a", "Read.", agent="reader")]), {"reader": Agent("R.", tools=[])}
+    async with supervising(chatting(), agents=agents, journal=journal) as supervisor:
+        first = await supervisor.run("Read.", plan=plan)
+    async with supervising(chatting(), journal=journal) as supervisor:
+        with pytest.raises(UsageError, match="there is no agent 'reader'"):
+            await supervisor.run("More.", follows=first.run_id)

@@ -82,8 +82,9 @@ async def test_ask_decides_from_the_arguments_each_time(options, asked):
     assert (requests, len(made)) == (asked, 3)
 
 
-async def test_a_call_whose_ask_fails_does_not_run():
-    refund, made = recorded("refund", ask=lambda call: call.missing)
+@pytest.mark.parametrize("ask", [lambda call: call.missing, lambda call: None])
+async def test_a_call_whose_ask_fails_or_gives_no_answer_does_not_run(ask):
+    refund, made = recorded("refund", ask=ask)
     await run(ScriptedModel([call("refund", text="x"), "Done."]), tools=[refund])
     assert made == []
 
