@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 PATIENCE = 10.0
 """In seconds. A change of model loses the cache, so a shorter outage is sat out."""
+_SHORTEST_WAIT = 0.05
+"""Rounding can leave one that is too short to move the clock."""
 _TYPICAL_CALL = Usage(input=5_000, output=1_000)
 
 
@@ -31,7 +33,7 @@ class Fallback:
         patience = min(PATIENCE, self._assignment.seconds_left() / 4)
         best = min(others, key=lambda model: self._outages[model].wait)
         if (wait := max(patience - outage.length, self._outages[best].wait)) > 0:
-            return wait
+            return max(wait, _SHORTEST_WAIT)
         self._emit(events.FellBack(self._worker.id, best, "outage"))
         return 0
 
