@@ -5,11 +5,12 @@ import pytest
 from simulation import simulate
 
 pytestmark = pytest.mark.slow
+ONCE_FAILED = (1656, 7618)
 
 
 def test_the_promises_hold_under_random_faults():
     seen = Counter()
-    for seed in range(50):
+    for seed in [*range(50), *ONCE_FAILED]:
         try:
             seen += simulate(seed)[1]
         except Exception as error:

@@ -18,6 +18,9 @@ def with_what_is_left(state: RunState, pool: Amount) -> list[WorkerState]:
     built on a partial result which is now whole.
     """
 
+    if any(not worker.outcome for worker in state.children(None)):
+        return []  # The run had moved on before it was interrupted.
+
     def can_go_on(worker: WorkerState) -> bool:
         ended = worker.outcome
         return bool(ended and ended.stop_reason in PARTS and not still_lacking(ended, pool))
