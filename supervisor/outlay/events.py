@@ -382,6 +382,7 @@ class ToolEnded(WorkerEvent):
     retry_after: float | None = None
     """If it failed in a way that may pass, the seconds to wait before it runs again."""
     attachments: list[Attachment] = []
+    traceback: str | None = None
 
 
 class ApprovalRequested(WorkerEvent):

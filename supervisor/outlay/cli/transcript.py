@@ -78,6 +78,8 @@ def _tell(out: Console, history: list[events.AnyEvent], state: RunState, full: b
                             quote(f"> {block['name']} {arguments}", "cyan")
             case events.ToolEnded():
                 quote(f"< {substance(decode_envelope(event.result))}", "dim")
+                if full and event.traceback:
+                    quote(event.traceback, "yellow")
             case events.Briefed() | events.CarriedOn() | events.Noted():
                 quote(event.text, "italic")
             case _ if line := narrate(event, state.budget):

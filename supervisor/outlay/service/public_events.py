@@ -34,8 +34,8 @@ def public_json(event: events.AnyEvent, earlier: events.Earlier | None) -> bytes
         case events.ToolStarted(planned=[*_, file]):
             before, after = (side and side.size for side in (file.before, file.after))
             replaced = {"change": {"path": file.path, "bytes_before": before, "bytes_after": after}}
-        case events.ToolEnded() if event.attachments:
-            replaced = {"attachments": _listed(event.attachments)}
+        case events.ToolEnded() if event.attachments or event.traceback:
+            replaced = {"attachments": _listed(event.attachments), "traceback": None}
         case _:
             return events.encode(event)
     return events.encode({"type": event.type, **msgspec.structs.asdict(event), **replaced})

@@ -95,9 +95,13 @@ class ToolTurn:
         worker, tool = self._worker, self._assignment.tools.get(call.tool)
         # Polls and retries have allowances of their own, and are loops only past those.
         allowed = result.retryable or (tool and tool.max_polls and result.status == "success")
-        seen, attachments = (finished.seen, finished.attachments) if finished else ({}, [])
-        outcome = result.encode(), seen, not allowed, retry_after, attachments
-        self._emit(events.ToolEnded(worker.id, call.id, call.tool, *outcome))
+        ended = events.ToolEnded(
+            worker.id, call.id, call.tool, result.encode(), {}, not allowed, retry_after
+        )
+        if finished:
+            ended.seen, ended.attachments = finished.seen, finished.attachments
+            ended.traceback = finished.traceback
+        self._emit(ended)
         if why := worker.loops.warning_due:
             self._emit(events.Noted(worker.id, prompts.stuck_warning(why), "stuck"))
 
@@ -204,7 +208,7 @@ class ToolTurn:
     def _log_failure(self, tool: str, traceback: str | None) -> None:
         if traceback:
             shown = printable(self._recorder.redactor.text(traceback.rstrip()))
-            _log.error("Run %s: the tool %s failed\n%s", self._recorder.state.id, tool, shown)
+            _log.warning("Run %s: the tool %s failed\n%s", self._recorder.state.id, tool, shown)
 
     def _answer_as_interrupted(self) -> None:
         message = "A person interrupted this call, to give you an instruction."

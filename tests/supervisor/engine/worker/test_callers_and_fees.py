@@ -7,6 +7,8 @@ import pytest
 from msgspec import Struct
 
 from outlay import Budget, Decision, ToolContext, UsageError, tool
+from outlay.events import encode
+from outlay.service.public_events import public_json
 from outlay.testing import Reply, ScriptedModel, call
 from support.command import KEY
 from support.rig import assert_sound, ended, of_type, recorded, run, supervising, until
@@ -41,8 +43,11 @@ async def test_a_tool_gets_its_caller_and_its_traceback_is_logged(isolation, cap
             *caller, call_id = model.requests[-1].results[0]["data"]
             assert caller == [repr(user), tenant, result.run_id] and result.run_id in call_id
             assert result.spent.usd == pytest.approx(model.usd - before + 0.004)
-    [logged, _] = [r.getMessage() for r in caplog.records if r.levelno == logging.ERROR]
+        history = [event async for event in s.journal.events(result.run_id)]
+    [logged, _] = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
     assert "in broken" in logged and "[key]" in logged and "\x1b" not in logged
+    [failed] = [event for event in history if getattr(event, "traceback", None)]
+    assert b"in broken" in encode(failed) and b"in broken" not in public_json(failed, None)
     assert "User(" not in model.requests[0].opening
 
 
