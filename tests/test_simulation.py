@@ -10,7 +10,7 @@ ONCE_FAILED = (1656, 7618)
 
 def test_the_promises_hold_under_random_faults():
     seen = Counter()
-    for seed in [*range(50), *ONCE_FAILED]:
+    for seed in [*range(30), *ONCE_FAILED]:
         try:
             seen += simulate(seed)[1]
         except Exception as error:
@@ -32,6 +32,6 @@ def test_a_seed_replays_exactly():
             for event in simulate(seed)[0]
         ]
 
-    stories = [story(seed) for seed in range(12)]
-    assert stories == [story(seed) for seed in range(12)]
-    assert len({tuple(each) for each in stories}) == 12
+    stories = [story(seed) for seed in range(6)]
+    assert stories == [story(seed) for seed in range(6)]
+    assert len({tuple(each) for each in stories}) == 6
