@@ -46,7 +46,7 @@ def memory(bench: Bench) -> Rows:
 
 def swarm(bench: Bench) -> Rows:
     runs = 100 if bench.quick else 2_000
-    measured = _measure(bench, Trial(job=Job(steps=3), runs=runs, at_once=True, latency=3))
+    measured = _measure(bench, Trial(job=Job(steps=3), runs=runs, at_once=True, latency=10))
     at_once, peak = measured.tally.most_at_once, measured.outcome.peak_mb
     figure = f"{peak:.0f} MB, with {at_once:,} under way at once"
     met = verdict(peak < 1024 and at_once == runs)
