@@ -83,6 +83,10 @@ class RunStarted(Event):
     attachments: list[Attachment] = []
     earlier: Earlier | None = None
 
+    @property
+    def follows(self) -> str | None:
+        return self.earlier.run_id if self.earlier else None
+
 
 class RunResumed(Event):
     budget: Budget

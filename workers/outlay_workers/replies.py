@@ -72,8 +72,7 @@ def _is_attachable(value: Any) -> bool:
     return bool(kind_of(value)) if isinstance(value, bytes | bytearray) else is_pillow_image(value)
 
 
-def returned(summary: str, value: Any) -> Envelope:
-    result = as_result(value)
+def returned(summary: str, result: ToolResult) -> Envelope:
     data = list(result.data) if isinstance(result.data, Iterator) else result.data
     total = result.total_matches
     if total is None and isinstance(data, list | tuple | set | frozenset):

@@ -85,11 +85,8 @@ class Intake:
         if not isinstance(tenant, str) or not isinstance(asked.key, str | None):
             raise UsageError("tenant and idempotency_key must be strings: pass each to str().")
         options: Any = dict(asked.options)
-        follows, sources, earlier = (
-            options.pop("follows", None),
-            options.pop("attachments", ()),
-            None,
-        )
+        follows, sources = options.pop("follows", None), options.pop("attachments", ())
+        earlier = None
         if follows is not None:
             followed = await self._followed(follows, tenant)
             options, earlier = follow_up.inherited(followed, options), follow_up.left_by(followed)

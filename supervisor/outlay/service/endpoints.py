@@ -69,7 +69,7 @@ async def start_run(
     first = await _started(service, earlier.run_id)
     masked = [journal.redactor.scrubbed(each)[0] for each in attachments]
     asked = journal.redactor.text(task), budget, plan, follows, masked
-    if asked != (first.task, first.budget, first.settings.plan, _follows(first), first.attachments):
+    if asked != (first.task, first.budget, first.settings.plan, first.follows, first.attachments):
         raise Invalid("This Idempotency-Key was used for another request.", "Idempotency-Key")
     return as_json(await _detail(service, earlier.run_id))
 
@@ -210,12 +210,8 @@ async def _detail(service: Service, run_id: str) -> RunDetail:
         result=result,
         approvals=await journal.mail.approvals(run_id=run_id),
         trace_url=trace_link(started.trace_id),
-        follows=_follows(started),
+        follows=started.follows,
     )
-
-
-def _follows(started: events.RunStarted) -> str | None:
-    return started.earlier.run_id if started.earlier else None
 
 
 async def _started(service: Service, run_id: str) -> events.RunStarted:

@@ -81,7 +81,7 @@ def agents_for(
     of_others = gist and f"The workers have these instructions, which are not for you:\n{gist}"
     worker = CastAgent(
         instructions=_joined(worker_instructions, told),
-        model=settings.worker_model or model,
+        model=settings.usual_worker_model,
         effort=effort,
         reach="all",
         last_words=True,

@@ -95,6 +95,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     """How NATS was reached, less the credentials in its URL."""
 
     @property
+    def usual_worker_model(self) -> str:
+        """For those whose agent names none."""
+        return self.worker_model or self.model
+
+    @property
     def models(self) -> list[str]:
         """All that the run may call."""
         own = (agent.model for agent in self.agents.values())

@@ -171,9 +171,8 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
     time = event.elapsed
     match event:
         case events.RunStarted():
-            follows = event.earlier.run_id if event.earlier else None
             attached = [each.name for each in event.attachments]
-            yield Began(time, event.task, trace_link(event.trace_id), follows, attached)
+            yield Began(time, event.task, trace_link(event.trace_id), event.follows, attached)
             yield _budgeted(event, [])
         case events.RunResumed():
             yield _budgeted(event, event.reopened)
@@ -269,7 +268,7 @@ def _noted(event: events.AnyEvent) -> Noted | None:
 
 
 def _budgeted(event: events.RunStarted | events.RunResumed, reopened: list[str]) -> Budgeted:
-    limits, model = events.limits_in(event), event.settings.worker_model or event.settings.model
+    limits, model = events.limits_in(event), event.settings.usual_worker_model
     return Budgeted(event.elapsed, limits.amount, limits.seconds, reopened, model)
 
 

@@ -36,13 +36,13 @@ def check_settings(
     for model in settings.models:
         services.gateway.tariffs(settings.price_of)(model)
     permissions = Permissions(settings)
-    permissions.require_known([*(tool.name for tool in tools), delegate.name])
+    known = [*(tool.name for tool in tools), delegate.name]
+    permissions.require_known(known)
     offered = [tool.name for tool in permissions.offered([*tools, delegate.spec])]
     if isinstance(settings.plan, Plan) and (
         fault := settings.plan.fault(offered, (), settings.agents)
     ):
         raise UsageError(f"The plan can't be run: {fault}.")
-    known = [*(tool.name for tool in tools), delegate.name]
     for name, agent in settings.agents.items():
         for tool in {*(agent.tools or ())} - {*known}:
             raise UsageError(
@@ -117,10 +117,8 @@ def least_budget(
     offered += [delegate.spec] * settings.delegate
     user = attached_blocks(attachments) + text_blocks([task])
     request = Request(Preamble(agent.model, agent.instructions, offered), Conversation(), user)
-    prompt, tariffs = (
-        request.most_input + _BRIEF_AND_NOTES,
-        services.gateway.tariffs(settings.price_of),
-    )
+    prompt = request.most_input + _BRIEF_AND_NOTES
+    tariffs = services.gateway.tariffs(settings.price_of)
     models = agent.model, *settings.fallback * (not ample)
     cost = min(tariffs(model).worst(prompt, output, caching=True) for model in models)
     return Amount(cost, prompt + output).scaled(1 / (1 - policy.LARGEST_RESERVE))
@@ -128,6 +126,6 @@ def least_budget(
 
 def check_budget(limits: Limits, least: Amount, settings: Settings) -> None:
     if part := limits.amount.lacks(least):
-        model = settings.worker_model or settings.model
+        model = settings.usual_worker_model
         needed = f"--usd {least.usd + 0.0005:.3f}" if part == "usd" else f"--tokens {least.tokens}"
         raise UsageError(f"The budget doesn't cover one call of {model}: give at least {needed}.")
