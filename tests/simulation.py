@@ -211,7 +211,7 @@ class World:
                 assert tenant.spent_usd <= (self.tenant_cap or 1e9)
                 assert result.spent.seconds <= run.state.limits.seconds + 1
                 self.assert_no_room_was_left(run.state, result, tenant)
-                places = supervisor._open.intake.services.processes.places
+                places = supervisor.dispatcher.intake.services.processes.places
                 assert places._free == places.size
         return result
 

@@ -9,6 +9,7 @@ import msgspec
 _PATCH = 28
 _MOST_PATCHES = 4_784
 _FRAMING = 64
+MOST_PICTURE_TOKENS = _MOST_PATCHES + _FRAMING
 
 
 class Picture(msgspec.Struct, frozen=True):

@@ -21,7 +21,7 @@ import msgspec
 
 from outlay_protocol.attachments import Attachment
 
-VERSION = 2
+VERSION = 3
 
 Effect = Literal["read", "write", "irreversible"]
 Confinement = Literal["sandboxed", "unsandboxed", "no_sandbox"]
@@ -50,6 +50,7 @@ class ToolSpec(msgspec.Struct, frozen=True, kw_only=True):
     source: ToolSource | None = None
     max_usd: float = 0.0
     """The most that one call may cost."""
+    takes_context: bool = False
 
 
 class FileChange(msgspec.Struct, frozen=True):
@@ -83,6 +84,13 @@ class Shields(msgspec.Struct, frozen=True):
 
     hidden: list[bytes] = []
     read_only: list[bytes] = []
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    """Where calls of the Messages API are paid for from a run's budget."""
+
+    url: str
+    token: str
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -161,6 +169,8 @@ class Proceed(Message, frozen=True):
     call_ids: list[str]
     shields: Shields | None = None
     """Given once the workspace has been snapshotted for this call."""
+    endpoint: Endpoint | None = None
+    """For these calls alone, if any of their tools could ask for a client."""
 
 
 class Dismiss(Message, frozen=True):

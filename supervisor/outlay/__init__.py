@@ -13,6 +13,7 @@ _HOMES = {
     "outlay.money.prices": ["Price"],
     "outlay.spec.plan": ["Plan", "Subtask"],
     "outlay.spec.plan_file": ["load_plan"],
+    "outlay.runtime.account": ["Account"],
     "outlay.runtime.run": ["Run"],
     "outlay.store.journal": ["Journal"],
     "outlay.guards.stuck": ["StuckDetector"],
@@ -39,6 +40,7 @@ _HOMES = {
 __all__ = [
     "BUILTIN_TOOLS",
     "FILE_TOOLS",
+    "Account",
     "Agent",
     "ApprovalRequest",
     "AuthFailed",
@@ -82,6 +84,7 @@ if TYPE_CHECKING:
     from outlay.errors import Busy, Conflict, JournalError, UnknownRun
     from outlay.guards.stuck import StuckDetector
     from outlay.money.prices import Price
+    from outlay.runtime.account import Account
     from outlay.runtime.run import Run
     from outlay.runtime.supervisor import Supervisor
     from outlay.spec.agents import Agent

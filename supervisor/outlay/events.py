@@ -20,8 +20,10 @@ from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.messages import Effect, FileChange, ToolSpec
 from outlay_protocol.result import Result, Status, StopReason
 
-Purpose = Literal["work", "wrap_up", "summary", "renewal", "probe"]
-"""The last two are one token long: they keep the cache alive, and see if an outage is over."""
+Purpose = Literal["work", "wrap_up", "summary", "renewal", "probe", "proxied", "proxied_wrap_up"]
+"""A `renewal` keeps the cache alive, and a `probe` sees if an outage is over. A `proxied` call is
+an outside program's, or a tool's.
+"""
 Flaw = Literal["length", "repetition"]
 
 
@@ -300,6 +302,12 @@ class ModelCalled(WorkerEvent):
     held: Amount
     reserved: str | None = None
     """The name under which the tenant's cap had set the money aside."""
+    sub_agent: tuple[str, ...] = ()
+    """Which of a program's sub-agents made it, after any that started that one."""
+
+    @property
+    def is_proxied(self) -> bool:
+        return self.purpose in ("proxied", "proxied_wrap_up")
 
 
 class ModelReplied(WorkerEvent):
@@ -389,6 +397,29 @@ class ToolEnded(WorkerEvent):
     traceback: str | None = None
 
 
+class ToolSeen(WorkerEvent):
+    """An outside program has run one of its own tools, and is sending the result to the model."""
+
+    call_id: str
+    tool: str
+    result: str
+    """Its start."""
+    failed: bool
+    counted: bool = False
+    """It uses up one of the budget's tool calls."""
+
+
+class ProgramEnded(WorkerEvent):
+    """An outside program has exited, or has been killed."""
+
+    status: int
+    output: str
+    succeeded: bool
+    """It was neither stopped nor failed, so `output` is its claim."""
+    sent: list[str]
+    """The notes that it was started with."""
+
+
 class ApprovalRequested(WorkerEvent):
     call_id: str
     request: ApprovalRequest
@@ -448,6 +479,8 @@ AnyEvent = (
     | Compacted
     | ToolStarted
     | ToolEnded
+    | ToolSeen
+    | ProgramEnded
     | ApprovalRequested
     | ApprovalDecided
     | WorkerKilled

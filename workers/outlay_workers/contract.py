@@ -13,6 +13,7 @@ from outlay_protocol.budget import LARGEST_USD, nano_dollars
 from outlay_protocol.envelope import STALE, CallStatus
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import Access, Caller, Confinement, FileChange, Shields
+from outlay_workers.model_access import ModelAccess
 
 Data = TypeVar("Data", default=Any)
 Attachable = str | os.PathLike[str] | bytes | tuple[str, bytes] | Attachment
@@ -39,6 +40,7 @@ class ToolContext(Generic[Data]):
     """The same if this call runs again, and no other call's: it serves as an idempotency key."""
     charges: list[int] | None = field(default_factory=list)
     """In nano-dollars. None if the tool has no `max_usd`."""
+    model: ModelAccess = field(default_factory=ModelAccess)
 
     @property
     def run_id(self) -> str:
@@ -47,6 +49,13 @@ class ToolContext(Generic[Data]):
     @property
     def tenant(self) -> str:
         return self.caller.tenant
+
+    @property
+    def client(self) -> Any:
+        """An anthropic client, good for this call, whose requests the worker pays for. It is
+        `AsyncAnthropic` in an async tool, and `Anthropic` in any other.
+        """
+        return self.model.client
 
     def charge(self, usd: float) -> None:
         """Add to what this call costs. If that is never said, it costs its `max_usd`."""

@@ -21,17 +21,19 @@ _PARENT_CHECK_SECONDS = 0.2
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-def kept(*command: str) -> list[str]:
+def kept(*command: str, shares_terminal: bool = False) -> list[str]:
     """A command line that runs `command` under a keeper. SIGTERM to the keeper kills it all.
 
-    The keeper exits with the command's status, or 128 plus the signal that ended it.
+    The keeper exits with the command's status, or 128 plus the signal that ended it. If it
+    `shares_terminal`, Ctrl-C reaches the command too, and is left to that.
     """
     from importlib.util import find_spec
 
     psutil = find_spec("psutil")
     assert psutil and psutil.origin
     packages = os.path.dirname(os.path.dirname(psutil.origin))  # noqa: PTH120
-    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), packages, *command]
+    terms = str(os.getpid()), packages, "terminal" if shares_terminal else "alone"
+    return [sys.executable, "-I", "-S", __file__, *terms, *command]
 
 
 def dismiss(keeper: "Process") -> None:
@@ -42,7 +44,7 @@ def dismiss(keeper: "Process") -> None:
             os.kill(keeper.pid, signal.SIGTERM)
 
 
-def _keep(parent: int, packages: str, command: list[str]) -> int:
+def _keep(parent: int, packages: str, shares_terminal: bool, command: list[str]) -> int:
     if sys.platform == "linux":
         import ctypes
 
@@ -50,7 +52,9 @@ def _keep(parent: int, packages: str, command: list[str]) -> int:
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    harmless = {signal.SIGCHLD, *(signal.SIGINT, signal.SIGQUIT) * shares_terminal}
+    under_nohup = shares_terminal and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in {*harmless, signal.SIGTERM, signal.SIGINT, *[signal.SIGHUP] * (not under_nohup)}:
         signal.signal(number, lambda *_: None)
     mark = os.urandom(8).hex()
     try:
@@ -61,17 +65,17 @@ def _keep(parent: int, packages: str, command: list[str]) -> int:
         print(f"{command[0]}: {error.strerror}", file=sys.stderr)
         return 127
     try:
-        return _wait(child, parent, signals)
+        return _wait(child, parent, signals, harmless)
     finally:
         sys.path.append(packages)
         _kill_everything(mark)
 
 
-def _wait(child: int, parent: int, signals: int) -> int:
+def _wait(child: int, parent: int, signals: int, harmless: set[signal.Signals]) -> int:
     while os.getppid() == parent:
         if not select.select([signals], [], [], _PARENT_CHECK_SECONDS)[0]:
             continue
-        if set(os.read(signals, 256)) != {signal.SIGCHLD}:
+        if not set(os.read(signals, 256)) <= harmless:
             break
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == child:
@@ -101,4 +105,4 @@ def _kill_everything(mark: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(_keep(int(sys.argv[1]), sys.argv[2], sys.argv[3:]))
+    sys.exit(_keep(int(sys.argv[1]), sys.argv[2], sys.argv[3] == "terminal", sys.argv[4:]))

@@ -4,6 +4,7 @@ It holds no key, no budget and no conversation. So it can spend nothing by itsel
 can take its place at any point.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -52,8 +53,8 @@ async def take_assignments(line: Line, tools: Mapping[str, AnyTool]) -> None:
 async def work(line: Line, toolbox: Toolbox) -> ToWorker:
     """Work on one assignment. Returns the message that ended it."""
 
-    async def run(call_id: str) -> None:
-        await line.tell(await toolbox.run(call_id))
+    async def run(ruling: Proceed, call_id: str) -> None:
+        await line.tell(await toolbox.run(call_id, ruling.shields, ruling.endpoint))
 
     while isinstance(order := await line.ask(Think()), Act):
         for batch in _batches(order.calls):
@@ -62,9 +63,9 @@ async def work(line: Line, toolbox: Toolbox) -> ToWorker:
             if not isinstance(ruling, Proceed):
                 return ruling
             if len(ruling.call_ids) == 1:  # The usual case, and much cheaper without a task.
-                await line.tell(await toolbox.run(ruling.call_ids[0], ruling.shields))
+                await run(ruling, ruling.call_ids[0])
             else:
-                await anyio.amap(run, ruling.call_ids)
+                await anyio.amap(functools.partial(run, ruling), ruling.call_ids)
     return order
 
 

@@ -7,6 +7,7 @@ import inspect
 import traceback
 from collections import ChainMap
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -17,7 +18,7 @@ import msgspec
 from outlay_protocol.attachments import Attachment
 from outlay_protocol.envelope import Envelope
 from outlay_protocol.errors import UsageError
-from outlay_protocol.messages import Call, Finished, Intent, Shields
+from outlay_protocol.messages import Call, Endpoint, Finished, Intent, Shields
 from outlay_protocol.text import well_formed
 from outlay_workers import replies, typed
 from outlay_workers.contract import (
@@ -29,6 +30,7 @@ from outlay_workers.contract import (
     ToolResult,
 )
 from outlay_workers.media.reading import read_all
+from outlay_workers.model_access import ModelAccess
 from outlay_workers.tools import AnyTool
 
 _CUT_RESULTS_KEPT = 4
@@ -64,7 +66,9 @@ class Toolbox:
             refusal = replies.raised(summary, error).encode()
             return Intent(call.id, refusal=refusal, traceback=_traceback_of(error))
 
-    async def run(self, call_id: str, shields: Shields | None = None) -> Finished:
+    async def run(
+        self, call_id: str, shields: Shields | None = None, endpoint: Endpoint | None = None
+    ) -> Finished:
         """Run a prepared call. Its result comes whole or not at all."""
         call = self._prepared.pop(call_id)
         seen: dict[str, str] = {}
@@ -73,7 +77,10 @@ class Toolbox:
         trace = None
         if (whole := call.kept) is None:
             try:
-                result = replies.as_result(await self._invoke(call, seen, shields, charges))
+                access = ModelAccess(endpoint, is_async=_is_async(call.tool.function))
+                async with aclosing(access):
+                    value = await self._invoke(call, seen, shields, charges, access)
+                result = replies.as_result(value)
                 attachments = await _attachments_of(result)
                 whole = replies.returned(call.summary, result)
             except (Exception, SystemExit) as error:
@@ -122,7 +129,12 @@ class Toolbox:
         )
 
     async def _invoke(
-        self, call: _Prepared, seen: dict[str, str], shields: Shields | None, charges: list[int]
+        self,
+        call: _Prepared,
+        seen: dict[str, str],
+        shields: Shields | None,
+        charges: list[int],
+        access: ModelAccess,
     ) -> Any:
         function = functools.partial(call.tool.function, **call.arguments)
         if (kind := call.tool.parameters.context_type) is not None:
@@ -136,6 +148,7 @@ class Toolbox:
                 data=typed.from_json(self.context.caller.data, kind),
                 call_id=call.key,
                 charges=charges if call.tool.spec.max_usd else None,
+                model=access,
             )
             function = functools.partial(function, context)
         value = await call_without_blocking(function)
@@ -155,6 +168,13 @@ async def call_without_blocking(function: Callable[[], Any]) -> Any:
     alone = anyio.CapacityLimiter(1)
     value = await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=alone)
     return await value if inspect.isawaitable(value) else value
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    inner = inspect.unwrap(function)
+    return any(
+        inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in (function, inner)
+    )
 
 
 async def _attachments_of(result: ToolResult) -> list[Attachment]:

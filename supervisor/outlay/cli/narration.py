@@ -71,6 +71,10 @@ def _line(event: events.AnyEvent, budget: Budget) -> Line | None:
             result = decode_envelope(event.result)
             ended = "" if result.status == "success" else f": {result.error_type or result.status}"
             return Line(one_line(result.query_summary, 100) + ended, "dim", notable=False)
+        case events.ToolSeen():
+            return Line(event.tool + ": failed" * event.failed, "dim", notable=False)
+        case events.ProgramEnded():
+            return Line(f"its program ends, with status {event.status}", "dim", notable=False)
         case events.WorkerKilled():
             return Line(f"killed, because {event.reason}", "red")
         case events.Noted(kind="stuck"):

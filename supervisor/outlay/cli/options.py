@@ -108,10 +108,9 @@ def _as_time(seconds: float) -> str:
     return f"{seconds / _UNITS[unit]:g}{unit}"
 
 
-models = together(
-    settings("models"),
-    click.option("--price", type=PriceOf(), multiple=True, help="Dollars per million tokens."),
-)
+price = click.option("--price", type=PriceOf(), multiple=True, help="Dollars per million tokens.")
+
+models = together(settings("models"), price)
 
 tools = click.option(
     "--tools", metavar="FILE_OR_MODULE", multiple=True, help="Offer its @tool functions too."

@@ -1,4 +1,4 @@
-"""The commands that do work: run, resume and demo."""
+"""The commands that do work: run, exec, resume and demo."""
 
 from typing import Any
 
@@ -54,6 +54,25 @@ def resume(**flags: Any) -> int:
         return driver.resume(with_standing_rules(flags, run))
 
 
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True)
+@options.limits
+@options.defaults
+@options.price
+@click.option("--tenant", metavar="NAME", help="Whose cap it counts against.")
+@nats.supervising
+def exec_(**flags: Any) -> int:
+    """Run COMMAND, with its calls of the Messages API held to the budget.
+
+    For example: outlay exec --usd 5 -- claude -p "fix the failing tests"
+    """
+    from outlay.cli import execution, streams
+    from outlay.cli.config import with_defaults
+
+    with streams.stderr_that_may_close():
+        return execution.execute(with_defaults(flags, run))
+
+
 @click.command()
 @options.as_json
 def demo(as_json: bool) -> int:
@@ -63,4 +82,4 @@ def demo(as_json: bool) -> int:
     return driver.demo(as_json)
 
 
-COMMANDS = [run, resume, demo]
+COMMANDS = [run, exec_, resume, demo]

@@ -56,14 +56,13 @@ def _tell(out: Console, history: list[events.AnyEvent], state: RunState, full: b
         shown = plain(text if full else one_line(text, _BRIEFLY), style)
         out.print(Padding(shown, (0, 0, 0, 11), expand=False))
 
-    turn = ""
+    calls: dict[int, events.ModelCalled] = {}
     for event in history:
         match event:
             case events.ModelCalled():
-                purpose = "" if event.purpose == "work" else f" ({event.purpose.replace('_', '-')})"
-                turn = f"{event.elapsed:6.1f}s  turn {event.turn}{purpose}"
-                turn += f", {event.model}" * (event.model != state.settings.model)
+                calls[event.seq] = event
             case events.ModelReplied():
+                turn = _heading(calls.pop(event.hold), state)
                 out.print(plain(turn, "bold") + plain(f"  {_bill(event)}"))
                 if event.error:
                     quote(event.error, "yellow")
@@ -80,10 +79,19 @@ def _tell(out: Console, history: list[events.AnyEvent], state: RunState, full: b
                 quote(f"< {substance(decode_envelope(event.result))}", "dim")
                 if full and event.traceback:
                     quote(event.traceback, "yellow")
+            case events.ToolSeen():
+                quote(f"< {event.result}", "dim")
             case events.Briefed() | events.CarriedOn() | events.Noted():
                 quote(event.text, "italic")
             case _ if line := narrate(event, state.budget):
                 out.print(plain(line.text, line.style))
+
+
+def _heading(call: events.ModelCalled, state: RunState) -> str:
+    purpose = "" if call.purpose == "work" else f" ({call.purpose.replace('_', '-')})"
+    model = f", {call.model}" * (call.model != state.settings.model)
+    by = f", sub-agent {call.sub_agent[-1]}" if call.sub_agent else ""
+    return f"{call.elapsed:6.1f}s  turn {call.turn}{purpose}{model}{by}"
 
 
 def _bill(event: events.ModelReplied) -> str:

@@ -23,6 +23,8 @@ Kind = Literal[
 ]
 TIMEOUTS = (408, 504, 524)
 """After these statuses the server may still be working, and billing."""
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+"""What reading a reply of the wrong shape may raise."""
 
 _FIXES = {
     401: "check ANTHROPIC_API_KEY",

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import aiohttp
@@ -12,9 +12,11 @@ import httpx2
 
 from outlay.model.abilities import Abilities
 from outlay.model.clients import default_client, never_left, tamed
-from outlay.model.failures import Failure
+from outlay.model.failures import UNREADABLE, Failure
 from outlay.model.outage import Outage
+from outlay.model.passing import Outlet, Passing
 from outlay.model.redaction import Redactor
+from outlay.model.relay import Relay
 from outlay.model.reply import Reply
 from outlay.model.routes import route_for, take_refusal
 from outlay.money import prices
@@ -29,7 +31,7 @@ class Gateway:
         self._owns_client = client is None
         self._client = tamed(default_client(on_asyncio=on_asyncio) if client is None else client)
         self._route = route_for(self._client, own=self._owns_client, on_asyncio=on_asyncio)
-        self._redactor = redactor
+        self._relay, self._redactor = Relay(self._client, redactor), redactor
         redactor.learn(getattr(self._client, name, None) for name in _CREDENTIALS)
         self._tariffs: dict[tuple[str, Price | None], Tariff] = {}
         self._priced_at = 0
@@ -73,9 +75,16 @@ class Gateway:
 
     async def send(self, body: bytes, reply: Reply, silence: float) -> None:
         """Fill in `reply`. If this is cancelled, `reply` holds what was known by then."""
+        await self._attempt(self._route.send(body, reply, silence), reply, silence)
+
+    async def relay(self, passing: Passing, outlet: Outlet, reply: Reply, silence: float) -> None:
+        """As `send`, for another program's request, whose response goes to `outlet`."""
+        await self._attempt(self._relay.send(passing, outlet, reply, silence), reply, silence)
+
+    async def _attempt(self, sending: Awaitable[None], reply: Reply, silence: float) -> None:
         reply.billable = True
         try:
-            await self._route.send(body, reply, silence)
+            await sending
         except anthropic.APIStatusError as error:
             take_refusal(error.status_code, error.body, error.response.headers, reply)
         except anthropic.CredentialsError as error:
@@ -83,7 +92,7 @@ class Gateway:
         except (anthropic.APIError, httpx2.HTTPError, aiohttp.ClientError, OSError) as error:
             if not reply.over:
                 reply.failure = self._broken(error, reply, silence)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except UNREADABLE as error:
             if not reply.over:
                 reply.failure = Failure(f"The server's reply can't be read: {error!r}", "passing")
         finally:

@@ -1,16 +1,20 @@
 """One attempt's reply, put together as it streams, so that a cut one still says what is known."""
 
 import itertools
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from outlay.model.blocks import Block, has_thinking
-from outlay.model.counts import Counts
+from outlay.model.counts import Charge, Counts, believable, charge
 from outlay.model.failures import Failure, refusal
 from outlay.model.repetition import Writing
+from outlay.money.prices import Tariff, Usage
+from outlay.money.quote import Quote
+from outlay_protocol.budget import NOTHING
 from outlay_protocol.text import well_formed
 
 _DEEPEST_ARGUMENTS = 64
@@ -47,7 +51,10 @@ class Reply:
     """It was saying the same thing over and over when it was cut off."""
     content: list[Block] = field(default_factory=list)
     counts: Counts = field(default_factory=Counts)
-    _closed: bool = False
+    cleared: int = 0
+    """The tokens that the server's own edits took out of the prompt."""
+    closed: bool = False
+    """Its last event has come."""
     _summary: dict[str, Any] | None = None
     _blocks: list[Block] = field(default_factory=list)
     _places: dict[int, int] = field(default_factory=dict)
@@ -61,7 +68,7 @@ class Reply:
     @property
     def over(self) -> bool:
         """Nothing more of use will come."""
-        return self._closed or bool(self.stop_reason or self.failure)
+        return self.closed or bool(self.stop_reason or self.failure)
 
     @property
     def thought(self) -> bool:
@@ -73,6 +80,28 @@ class Reply:
         cut = self.stop_reason == "max_tokens"
         return cut and 0 < self.counts.usage.output < 0.9 * self.max_tokens
 
+    @property
+    def error(self) -> str | None:
+        if self.failure:
+            return self.failure.message
+        if self.repeats:
+            return "The reply only repeated itself, and was cut off."
+        return None if self.complete else "The call was interrupted."
+
+    def charge(
+        self, quote: Quote, at_end: Tariff, size: int, blocks: Callable[[], Iterable[Block]]
+    ) -> Charge:
+        """`blocks` are what the model is sure to have read, and `size` their bytes."""
+        if not self.billable:
+            return Charge(Usage(), NOTHING, 0)
+        usage = self.counts.usage
+        window = at_end.context_window and max(at_end.context_window, quote.prompt)
+        prompt = believable(usage.prompt, size, blocks, window)
+        # Cut below its limit, with thinking that can't be seen, it may have written all of it.
+        counted = self.complete and self.counts.final and not (self.thought and self.stopped_short)
+        output = counted and believable(usage.output, math.inf, lambda: self.content, window)
+        return charge(quote, self.max_tokens, usage, at_end, prompt=prompt, output=output)
+
     def take(self, event: dict[str, Any]) -> None:
         match event.get("type"):
             case "content_block_delta":
@@ -83,11 +112,13 @@ class Reply:
                 self.id = event["message"].get("id")
                 self.counts.take(event["message"].get("usage"), final=False)
             case "message_delta":
+                self._count_cleared(event)
                 self._stop(event.get("delta") or {}, event.get("usage"))
             case "message_stop":
                 self._close()
             case "message":  # Unstreamed, which some gateways send whatever was asked.
                 self.id = event.get("id")
+                self._count_cleared(event)
                 for index, block in enumerate(event["content"]):
                     self._start(index, block)
                 self._stop(event, event.get("usage"))
@@ -102,7 +133,7 @@ class Reply:
 
     def finish(self) -> None:
         """Put together what came. A reply that has its stop reason needs no closing event."""
-        self.complete = self._closed or bool(self.stop_reason)
+        self.complete = self.closed or bool(self.stop_reason)
         if self.stop_reason:  # What ends by itself was no loop.
             cut = self.stop_reason in ("max_tokens", "model_context_window_exceeded")
             self.repeats = cut and any(each.repeats() for each in self._writings.values())
@@ -137,8 +168,12 @@ class Reply:
         self._summary = {"usage": usage}
         self.counts.take(usage, final=bool(self.stop_reason))
 
+    def _count_cleared(self, event: dict[str, Any]) -> None:
+        for edit in (event.get("context_management") or {}).get("applied_edits") or ():
+            self.cleared += int(edit.get("cleared_input_tokens") or 0)
+
     def _close(self) -> None:
-        self._closed = True
+        self.closed = True
         if self._summary and not (self.stop_reason or self.failure):  # All but the reason came.
             cut = self.counts.usage.output >= self.max_tokens
             self._stop({"stop_reason": "max_tokens" if cut else "end_turn"}, **self._summary)

@@ -22,8 +22,10 @@ Mode = Literal["work", "words", "no_tools"]
 
 # These cover what the server adds: its prompt about tool use on the first call, and the framing of
 # each turn after it.
-_FIRST_MARGIN = 1_024
-_TURN_MARGIN = 256
+FIRST_MARGIN = 1_024
+TURN_MARGIN = 256
+CACHE_SECONDS = 300.0
+"""From the start of the call that last used it."""
 _ROLES: tuple[Literal["user", "assistant"], ...] = ("user", "assistant")
 _DATA = re.compile(rb'("type":"base64","media_type":"image/\w+","data":")([^"]+)')
 _CACHED = {"cache_control": {"type": "ephemeral"}}
@@ -164,12 +166,12 @@ class Request:
             self._messages[-3] = _marked(_content(self._messages[-3]))
 
         new, counted = size_of(user, len(last)), history.counted_by == self.model
-        most, likely = history.tokens + _TURN_MARGIN, history.likely_tokens
+        most, likely = history.tokens + TURN_MARGIN, history.likely_tokens
         if not history.messages:
-            most, likely = preamble.size + _FIRST_MARGIN, preamble.size // BYTES_PER_TOKEN
-            most = min(most, (counted * history.opening_tokens or most) + _TURN_MARGIN)
+            most, likely = preamble.size + FIRST_MARGIN, preamble.size // BYTES_PER_TOKEN
+            most = min(most, (counted * history.opening_tokens or most) + TURN_MARGIN)
         elif not counted:  # Its last count still stands for the thinking that has no bytes.
-            most += preamble.size + _FIRST_MARGIN + history.encoded + history.pictures
+            most += preamble.size + FIRST_MARGIN + history.encoded + history.pictures
         self.most_input = most + new.most
         """A true upper bound on the prompt's tokens."""
         self.likely_input = min(likely, most) + new.likely
@@ -182,7 +184,7 @@ class Request:
         request = cls(preamble, Conversation(earlier), _content(user))
         request.size = preamble.size + history.encoded
         request.likely_input = history.last_usage.prompt
-        request.most_input = request.likely_input + _TURN_MARGIN
+        request.most_input = request.likely_input + TURN_MARGIN
         return request
 
     def blocks(self) -> Iterator[Block]:

@@ -20,7 +20,7 @@ from outlay.model.silence import Silence
 from outlay.model.sse import EventReader
 from outlay_protocol.text import one_line, well_formed
 
-_CONNECT_TIMEOUT = 10.0
+CONNECT_TIMEOUT = 10.0
 _READS_AT_ONCE, _GATHERING_SECONDS = 16, 0.003
 _IDLE_SECONDS = 5.0
 """A server may drop a connection that is idle for longer, just as a paid request goes down it."""
@@ -36,8 +36,7 @@ class Route(Protocol):
 
 def route_for(client: Any, *, own: bool, on_asyncio: bool) -> Route:
     """The cheapest that leaves out nothing that the client is set up to do."""
-    # Cloud clients rewrite the body and middleware may read it, so they need it as a dict.
-    if type(client) is not anthropic.AsyncAnthropic or client.middleware:
+    if not is_plain(client):
         return AsMessages(client)
     url, proxies = client.base_url, urllib.request.getproxies()
     # Libraries read the finer points of `no_proxy` differently, so only a host's own name counts.
@@ -47,6 +46,11 @@ def route_for(client: Any, *, own: bool, on_asyncio: bool) -> Route:
     return Direct(client) if own and on_asyncio and plain else AsBytes(client)
 
 
+def is_plain(client: Any) -> bool:
+    """Cloud clients rewrite the body and middleware may read it, so they need it as a dict."""
+    return type(client) is anthropic.AsyncAnthropic and not client.middleware
+
+
 class AsMessages:
     """Through all of the SDK."""
 
@@ -54,14 +58,14 @@ class AsMessages:
         self._client = client
 
     async def send(self, body: bytes, reply: Reply, silence: float) -> None:
-        timeout = httpx2.Timeout(silence, connect=_CONNECT_TIMEOUT)
+        timeout = httpx2.Timeout(silence, connect=CONNECT_TIMEOUT)
         stream = await self._client.messages.create(**msgspec.json.decode(body), timeout=timeout)
-        reply.request_id = _request_id(stream.response.headers)
+        reply.request_id = request_id(stream.response.headers)
         try:
             with anyio.CancelScope() as reading:
                 async for event in stream:
                     reply.take(event.to_dict(warnings=False))
-                    _hurry(reading, reply)
+                    hurry(reading, reply)
         finally:
             with anyio.CancelScope(shield=True):
                 await stream.close()
@@ -77,7 +81,7 @@ class AsBytes:
         self._client, self._url = client, _messages_url(client)
 
     async def send(self, body: bytes, reply: Reply, silence: float) -> None:
-        timeout = httpx2.Timeout(silence, connect=_CONNECT_TIMEOUT)
+        timeout = httpx2.Timeout(silence, connect=CONNECT_TIMEOUT)
         response = await self._client.post(
             self._url,
             cast_to=httpx2.Response,
@@ -110,7 +114,7 @@ class Direct:
         if self._redirected:
             return await self._redirected.send(body, reply, silence)
         # Connecting gives up first, which proves that nothing was sent.
-        timeout = aiohttp.ClientTimeout(connect=min(_CONNECT_TIMEOUT, silence))
+        timeout = aiohttp.ClientTimeout(connect=min(CONNECT_TIMEOUT, silence))
         post = self._open().post(self._url, data=body, timeout=timeout, allow_redirects=False)
         status, said = 0, b""
         try:
@@ -146,20 +150,20 @@ class Direct:
 
 
 def take_refusal(status: int, body: object, headers: Mapping[str, str], reply: Reply) -> None:
-    reply.request_id = _request_id(headers)
+    reply.request_id = request_id(headers)
     reply.fail(refusal(status, body, headers))
     reply.billable |= status in TIMEOUTS
 
 
 async def _read(headers: Mapping[str, str], chunks: AsyncIterator[bytes], reply: Reply) -> None:
-    reply.request_id, stream = _request_id(headers), EventReader(reply.take)
+    reply.request_id, stream = request_id(headers), EventReader(reply.take)
     if headers.get("content-type", "").startswith(("application/json", "text/html")):
         _take_unstreamed(b"".join([chunk async for chunk in chunks]), stream, reply)
         return
     with anyio.CancelScope() as reading:
         async for chunk in chunks:
             stream.feed(chunk)
-            _hurry(reading, reply)
+            hurry(reading, reply)
         stream.close()
 
 
@@ -195,7 +199,7 @@ def _take_unstreamed(body: bytes, stream: EventReader, reply: Reply) -> None:
         stream.close()
 
 
-def _hurry(reading: anyio.CancelScope, reply: Reply) -> None:
+def hurry(reading: anyio.CancelScope, reply: Reply) -> None:
     if reply.over:
         if reading.deadline == math.inf:
             reading.deadline = anyio.current_time() + _CLOSING_SECONDS
@@ -203,7 +207,7 @@ def _hurry(reading: anyio.CancelScope, reply: Reply) -> None:
         reading.cancel()
 
 
-def _request_id(headers: Mapping[str, str]) -> str | None:
+def request_id(headers: Mapping[str, str]) -> str | None:
     names = ("request-id", "x-request-id", "x-amzn-requestid")
     return next((well_formed(one_line(headers[n], 200)) for n in names if n in headers), None)
 

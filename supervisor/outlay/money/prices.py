@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import msgspec
 from outlay_protocol.errors import UsageError
 
 _REGIONAL_PERCENT = 110
+_FAST = 2
 _LONGEST_CALL = timedelta(hours=1)
 _UNPINNED_REGIONS = (None, "", "global", "not_available")
 
@@ -98,8 +99,8 @@ class Tariff:
     tiers: tuple[_Rates, ...]
     context_window: int | None
     always_regional: bool = False
-    coming: tuple[_Rates, ...] = ()
-    """The rates that may have taken over by the time that a call ends."""
+    possible: tuple[_Rates, ...] = ()
+    """Other rates that a call may be charged at, such as those that take over before it ends."""
 
     def cost(self, usage: Usage) -> int:
         """In nano-dollars, rounded up."""
@@ -112,7 +113,7 @@ class Tariff:
             + usage.cache_write_1h * rates.cache_write_1h
         )
         percent = _REGIONAL_PERCENT if usage.regional or self.always_regional else 100
-        return -(-pico * percent * (2 if usage.fast else 1) // 100_000)
+        return -(-pico * percent * (_FAST if usage.fast else 1) // 100_000)
 
     def worst(self, prompt: int, output: int, *, caching: bool) -> int:
         """With no cache hit, and the regional surcharge, which a workspace can apply unasked."""
@@ -125,9 +126,20 @@ class Tariff:
         room = nano_usd * 100_000 // _REGIONAL_PERCENT - prompt * dearest_input
         return room // dearest_output if dearest_output else math.inf if room >= 0 else -1
 
+    def with_extras(self, *, hourly: bool, fast: bool) -> "Tariff":
+        """For a request that caches for an hour, or asks for fast mode."""
+
+        def dearer(tier: _Rates) -> _Rates:
+            above, *rates = tier._replace(cache_write=tier.cache_write_1h) if hourly else tier
+            return _Rates(above, *(rate * (_FAST if fast else 1) for rate in rates))
+
+        if not (hourly or fast):
+            return self
+        return replace(self, possible=tuple(map(dearer, self.tiers + self.possible)))
+
     def _dearest(self, prompt: int, caching: bool) -> tuple[int, int]:
         reading = writing = 0
-        for tier in self.tiers + self.coming:
+        for tier in self.tiers + self.possible:
             if prompt > tier.above:
                 reading = max(reading, tier.input, tier.cache_read, tier.cache_write * caching)
                 writing = max(writing, tier.output)

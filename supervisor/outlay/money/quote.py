@@ -1,9 +1,9 @@
 """What one request may cost, whatever `max_tokens` it is given."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from outlay.money.prices import Tariff
+from outlay.money.prices import Tariff, Usage
 from outlay_protocol.budget import Amount
 
 
@@ -22,6 +22,14 @@ class Quote:
     caching: bool
     refund: int = 0
     """The nano-dollars of the prompt's worst case that are expected to come back."""
+
+    @classmethod
+    def expecting(cls, tariff: Tariff, most: int, likely: int, cached: int, caching: bool) -> Self:
+        """For a prompt of `likely` tokens, of which `cached` should be in the cache."""
+        rest = max(likely - cached, 0)
+        usage = Usage(cache_read=cached, cache_write=rest) if caching else Usage(input=likely)
+        refund = tariff.worst(most, 0, caching=caching) - tariff.cost(usage)
+        return cls(tariff, most, caching, max(refund, 0))
 
     def worst(self, output: int) -> Amount:
         nano_usd = self.tariff.worst(self.prompt, output, caching=self.caching)

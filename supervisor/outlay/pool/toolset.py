@@ -59,7 +59,9 @@ def spec_of(tool: AnyTool, *, must_import: bool) -> ToolSpec:
             ' module (in a script, put the rest under `if __name__ == "__main__":`), or mark it'
             " @tool(host=True) to run it in this process."
         )
-    return msgspec.structs.replace(tool.spec, source=source)
+    return msgspec.structs.replace(
+        tool.spec, source=source, takes_context=tool.parameters.context_type is not None
+    )
 
 
 def worker_environment(redactor: Redactor, provider: str = "anthropic") -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import anyio
 
+from outlay import events
 from outlay.engine.books.clock import Clock
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.run import recovery
@@ -36,12 +37,20 @@ async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> No
         await journal.release(run_id, owner)
 
 
+def check_steerable(started: events.AnyEvent) -> None:
+    if isinstance(started, events.RunStarted) and started.settings.account:
+        run_id = started.run_id
+        raise Conflict(f"Run {run_id} is an outside program's, which can't be steered.", run_id)
+
+
 async def steer(
     journal: Journal, run_id: str, text: str, *, worker: str | None = None, interrupt: bool = False
 ) -> None:
     """A run that isn't running gets the instruction when it is resumed."""
     if (await journal.record(run_id)).status == "completed":
         raise Conflict(f"Run {run_id} is complete.", run_id)
+    for started in await journal.page(run_id, 0, most=1):
+        check_steerable(started)
     workers = () if worker is None else (await journal.state(run_id)).unfinished
     letter = await journal.mail.send(run_id, check_command(Steer(text, worker, interrupt), workers))
     # The run may be ending just now, and the sender should not believe that it heard.

@@ -12,11 +12,12 @@ import sniffio
 
 from outlay.concurrency import task_group
 from outlay.engine.books.stops import Stop
+from outlay.engine.outside.program import Guest
 from outlay.engine.run import recovery
 from outlay.engine.run.outcome import unrecorded
 from outlay.errors import Busy, Conflict, JournalError
 from outlay.pool.fair_share import FairShare
-from outlay.runtime.intake import Intake, NewRun, Totals
+from outlay.runtime.intake import Intake, NewAccount, NewRun, Totals
 from outlay.runtime.run import Run
 from outlay.spec.settings import Options
 from outlay.store.journal import Journal
@@ -66,6 +67,12 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
     async def start(self, asked: NewRun) -> Run:
         async def begin() -> Run:
             return self._launch(await self.intake.start(self._owner, asked))
+
+        return await self._admit(begin)
+
+    async def host(self, asked: NewAccount, guest: Guest) -> Run:
+        async def begin() -> Run:
+            return self._launch(await self.intake.host(self._owner, asked, guest))
 
         return await self._admit(begin)
 

@@ -17,6 +17,7 @@ from outlay.engine.books.clock import Clock
 from outlay.engine.books.flusher import Flusher
 from outlay.engine.books.recorder import Listener, Recorder
 from outlay.engine.books.suspensions import Suspensions
+from outlay.engine.outside.program import Guest
 from outlay.engine.run import follow_up, preflight, recovery
 from outlay.engine.run.assembly import Services, conductor_for
 from outlay.errors import Conflict
@@ -24,7 +25,7 @@ from outlay.runtime.run import Run
 from outlay.spec.commands import check_text
 from outlay.spec.outputs import saved_type
 from outlay.spec.plan import unknown_agent
-from outlay.spec.settings import Code, Options, RunOptions, Settings
+from outlay.spec.settings import DEFAULT_TENANT, Code, Options, RunOptions, Settings
 from outlay.state.run import RunState
 from outlay.store.journal import Journal
 from outlay.store.run_log import RunLog
@@ -53,6 +54,13 @@ class NewRun(NamedTuple):
     is_slice: bool = False
 
 
+class NewAccount(NamedTuple):
+    name: str
+    budget: Budget
+    tenant: str
+    options: Options
+
+
 @dataclass(frozen=True)
 class Intake:
     services: Services
@@ -67,10 +75,12 @@ class Intake:
     flusher: Flusher = field(default_factory=Flusher)
     converting: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(4))
 
-    def terms(self, budget: Budget, options: Options) -> tuple[Settings, Code, Limits]:
-        if not isinstance(budget, Budget):
-            raise UsageError(f"The budget must be a Budget, such as Budget(usd=1), not {budget!r}.")
+    def terms(
+        self, budget: Budget, options: Options, tenant: str = DEFAULT_TENANT
+    ) -> tuple[Settings, Code, Limits]:
+        _require_budget(budget)
         settings = self._with_masked_checks(self.settings.updated(options))
+        settings = preflight.with_agents_on_offer(settings, tenant)
         settings = msgspec.structs.replace(settings, stated=sorted(options))
         self._check_settings(settings, code := Code.among(self.options | options))
         return settings, code, preflight.limits(budget, settings, self.services)
@@ -90,7 +100,7 @@ class Intake:
         if follows is not None:
             followed = await self._followed(follows, tenant)
             options, earlier = follow_up.inherited(followed, options), follow_up.left_by(followed)
-        settings, code, limits = self.terms(asked.budget, options)
+        settings, code, limits = self.terms(asked.budget, options, tenant)
         if (
             earlier
             and not settings.plan
@@ -101,21 +111,30 @@ class Intake:
         limits = msgspec.structs.replace(limits, is_slice=asked.is_slice)
         least = preflight.least_budget(task, attachments, settings, self.tools, self.services)
         preflight.check_budget(limits, least, settings)
-        if self.shared_tenants:
-            await self.shared_tenants.admit(tenant)
-        root = start_root(self.telemetry.tracer)
-        terms = task, tenant, asked.budget, settings, self.tools, *ids_of(root), limits
-        started = events.RunStarted(
-            secrets.token_hex(6), *terms, attachments, earlier, seq=1, at=time.time()
-        )
+        terms = task, tenant, asked.budget, settings, self.tools
+        started = events.RunStarted("", *terms, "", "", limits, attachments, earlier)
         service = self.service_name if asked.resumes_itself else None
-        started, log = await self.journal.create(started, owner, service, asked.key)
-        return self._run(self._recorder(RunState(started), log, root), code)
+        return self._run(await self._put_on_record(started, owner, service, asked.key), code)
+
+    async def host(self, owner: str, asked: NewAccount, guest: Guest) -> Run:
+        name, budget, tenant, options = asked
+        _require_budget(budget)
+        if not isinstance(tenant, str):
+            raise UsageError("tenant must be a string: pass it to str().")
+        settings = self.settings.for_account(options)
+        limits = preflight.limits(budget, settings, self.services)
+        terms = check_text("name", name), tenant, budget, settings
+        recorder = await self._put_on_record(
+            events.RunStarted("", *terms, [], "", "", limits), owner
+        )
+        return Run(conductor_for(recorder, self.services, Code(), guest), self.journal, None, 0.0)
 
     async def reopen(
         self, state: RunState, totals: Totals, options: Options, is_slice: bool
     ) -> Run:
         """The run must have been claimed. One that is complete comes back as it is."""
+        if state.settings.account:
+            raise Conflict(f"Run {state.id} was an outside program's: start that again.", state.id)
         log, every_option = self.journal.log_of(state), self.options | options
         if (schema := state.settings.output_schema) and not options.get("output"):
             name = state.settings.output_name
@@ -147,6 +166,22 @@ class Intake:
         start_after = _seconds_until_fenced(state)
         recovery.resume(recorder, budget, limits, settings, self.tools)
         return self._run(recorder, code, start_after)
+
+    async def _put_on_record(
+        self,
+        started: events.RunStarted,
+        owner: str,
+        service: str | None = None,
+        key: str | None = None,
+    ) -> Recorder:
+        """Gives the run its ids."""
+        if self.shared_tenants:
+            await self.shared_tenants.admit(started.tenant)
+        root = start_root(self.telemetry.tracer)
+        started.run_id, started.seq, started.at = secrets.token_hex(6), 1, time.time()
+        started.trace_id, started.span_id = ids_of(root)
+        started, log = await self.journal.create(started, owner, service, key)
+        return self._recorder(RunState(started), log, root)
 
     async def _attachments(self, sources: Any) -> list[Attachment]:
         if not isinstance(sources, list | tuple):
@@ -189,6 +224,11 @@ class Intake:
     def _run(self, recorder: Recorder, code: Code, start_after: float = 0.0) -> Run:
         conductor = conductor_for(recorder, self.services, code)
         return Run(conductor, self.journal, code.output, start_after)
+
+
+def _require_budget(budget: object) -> None:
+    if not isinstance(budget, Budget):
+        raise UsageError(f"The budget must be a Budget, such as Budget(usd=1), not {budget!r}.")
 
 
 def _seconds_until_fenced(state: RunState) -> float:

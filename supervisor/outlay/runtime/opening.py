@@ -10,7 +10,9 @@ import anyio.to_thread
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
+from outlay.concurrency import task_group
 from outlay.pool.pool import ProcessSource
+from outlay.proxy.loopback import Loopback
 from outlay.runtime.workforce import Workforce, until_ready
 from outlay.spec.settings import Settings
 from outlay.store.journal import Journal
@@ -34,6 +36,12 @@ def telemetry(
     opened = Telemetry(traces, metrics)
     stack.push_async_callback(opened.aclose)
     return opened
+
+
+async def proxy(stack: AsyncExitStack, gateway: "Gateway", journal: Journal) -> Loopback:
+    group = await stack.enter_async_context(task_group())
+    stack.callback(group.cancel_scope.cancel)
+    return Loopback(gateway, journal.redactor, group)
 
 
 async def mcp_tools(

@@ -1,6 +1,6 @@
 """A handle on a run that this process is running."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, Generic
 
 import anyio
@@ -10,6 +10,7 @@ from outlay.engine.run.outcome import with_output
 from outlay.errors import Conflict
 from outlay.events import AnyEvent
 from outlay.pool.fair_share import FairShare
+from outlay.runtime.control import check_steerable
 from outlay.spec.commands import Cancel, Steer, check_command
 from outlay.state.run import RunState
 from outlay.store.journal import Journal
@@ -54,7 +55,7 @@ class Run(Generic[Output]):
         assert self._result
         return self._result
 
-    async def events(self, after: int = 0) -> AsyncIterator[AnyEvent]:
+    async def events(self, after: int = 0) -> AsyncGenerator[AnyEvent, None]:
         """Every event whose `seq` is above `after`, until the run ends.
 
         They are read from the journal, so a slow reader misses none and holds nothing up.
@@ -98,6 +99,7 @@ class Run(Generic[Output]):
 
     def steer(self, text: str, *, worker: str | None = None, interrupt: bool = False) -> None:
         """Tell every worker, or one, at its next turn. `interrupt` first stops its tool calls."""
+        check_steerable(self.state.started)
         if self.state.ended or self._controls.finishing:
             raise Conflict(f"Run {self.id} has ended.", self.id)
         self._controls.obey(check_command(Steer(text, worker, interrupt), self.state.unfinished))

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -14,13 +15,15 @@ from anyio.abc import TaskStatus
 
 from outlay.cluster.address import Nats
 from outlay.concurrency import task_group
+from outlay.engine.outside.conversations import Conversations
 from outlay.engine.run import preflight
 from outlay.engine.run.assembly import Services
 from outlay.pool import toolset
-from outlay.runtime import control, opening
+from outlay.runtime import account, control, opening, recall
+from outlay.runtime.account import Account
 from outlay.runtime.batch import Batch
 from outlay.runtime.dispatcher import Dispatcher
-from outlay.runtime.intake import Intake, NewRun
+from outlay.runtime.intake import Intake, NewAccount, NewRun
 from outlay.runtime.progress import progress_bar
 from outlay.runtime.run import Run
 from outlay.runtime.workforce import Isolation, Workforce
@@ -91,6 +94,8 @@ class Supervisor(anyio.AsyncContextManagerMixin):
                     for name, tool in named.items()
                     if (kind := tool.parameters.context_type) not in (None, Any)
                 },
+                proxy=await opening.proxy(stack, gateway, store),
+                conversations=Conversations(functools.partial(recall.proxied_calls, store)),
                 mail=store.mail,
                 snapshots=store.snapshots,
                 approver=approver,
@@ -151,7 +156,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         `Conflict` if the tenant has used the key before.
         """
         asked = NewRun(task, budget or Budget(), tenant, idempotency_key, options)
-        return await self._open.start(asked)
+        return await self.dispatcher.start(asked)
 
     async def map(
         self,
@@ -167,9 +172,22 @@ class Supervisor(anyio.AsyncContextManagerMixin):
 
         A later call with the same `key` carries on, and its `budget` is the new total.
         """
-        batch = Batch(self._open, tasks, budget or Budget(), key, tenant, options)
+        batch = Batch(self.dispatcher, tasks, budget or Budget(), key, tenant, options)
         with progress_bar(batch, shown=progress):
             return await batch.carry_out()
+
+    def account(
+        self,
+        budget: Budget | None = None,
+        *,
+        tenant: str = DEFAULT_TENANT,
+        name: str = "An account",
+        **options: Unpack[Options],
+    ) -> AbstractAsyncContextManager[Account]:
+        """A budget for agents of your own. It is a run, called `name`, until the block ends."""
+        return account.opened(
+            self.dispatcher, NewAccount(name, budget or Budget(), tenant, options)
+        )
 
     async def resume(
         self,
@@ -187,11 +205,11 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         **options: Unpack[Options[Output]],
     ) -> Run[Output]:
         """As `resume`, but return the run's handle at once, as `start` does."""
-        return await self._open.reopen(run_id, budget, options)
+        return await self.dispatcher.reopen(run_id, budget, options)
 
     def running(self, run_id: str) -> Run | None:
         """The run's handle, if this supervisor is running it or has it queued."""
-        return self._open.runs.get(run_id)
+        return self.dispatcher.runs.get(run_id)
 
     async def cancel(self, run_id: str, worker: str | None = None) -> None:
         await control.cancel(self.journal, run_id, worker)
@@ -210,11 +228,11 @@ class Supervisor(anyio.AsyncContextManagerMixin):
 
     def check(self, budget: Budget) -> None:
         """Raise `UsageError` if no run could start with these settings, within `budget`."""
-        self._open.intake.check(budget)
+        self.dispatcher.intake.check(budget)
 
     def limits(self, budget: Budget) -> Limits:
         """The budget with its unstated parts filled in, from the price of the models."""
-        return preflight.limits(budget, self.settings, self._open.intake.services)
+        return preflight.limits(budget, self.settings, self.dispatcher.intake.services)
 
     @property
     def settings(self) -> Settings:
@@ -223,7 +241,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
 
     @property
     def journal(self) -> Journal:
-        return self._open.journal
+        return self.dispatcher.journal
 
     @property
     def tenants(self) -> Tenants:
@@ -232,14 +250,15 @@ class Supervisor(anyio.AsyncContextManagerMixin):
     @property
     def shared_tenants(self) -> "SharedTenants | None":
         """The caps that are kept in NATS, if it is used."""
-        return self._open.intake.shared_tenants
+        return self.dispatcher.intake.shared_tenants
 
     @property
     def tools(self) -> list[ToolSpec]:
-        return self._open.intake.tools
+        return self.dispatcher.intake.tools
 
     @property
-    def _open(self) -> Dispatcher:
+    def dispatcher(self) -> Dispatcher:
+        """For Outlay's own command and service. It is not a stable interface."""
         if not self._dispatcher:
             raise UsageError("The supervisor isn't open: use it in `async with`, or call run_sync.")
         return self._dispatcher

@@ -11,7 +11,7 @@ from outlay.spec.plan import MOST_SUBTASKS
 from outlay.spec.settings import Settings
 from outlay_protocol.text import shorten
 
-Role = Literal["planner", "worker", "closer", "verifier", "repair"]
+Role = Literal["planner", "worker", "closer", "verifier", "repair", "program"]
 """The name under which a journal stores each agent."""
 SubmitTool = Literal["submit_plan", "submit_verdict"]
 REPORT_BLOCKED = "report_blocked"
@@ -39,6 +39,8 @@ class CastAgent(msgspec.Struct, frozen=True, kw_only=True):
     """
     operation: str = "invoke_agent"
     """What traces call its work."""
+    command: Sequence[str] | None = None
+    """An outside program does its work. It is empty for one that Outlay doesn't start."""
 
     @property
     def may_delegate(self) -> bool:
@@ -115,11 +117,14 @@ def agents_for(
             draws_on="reserve",
         ),
         "repair": worker,
+        "program": msgspec.structs.replace(worker, tools=(), command=()),
     }
 
 
 def cast(agent: Agent, usual: CastAgent) -> CastAgent:
     """`agent` in the place of the `usual` one, whose instructions it adds to."""
+    if agent.command:
+        return msgspec.structs.replace(usual, tools=(), command=agent.command)
     return msgspec.structs.replace(
         usual,
         instructions=_joined(usual.instructions, agent.instructions),

@@ -86,6 +86,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     masked_checks: list[str] = []
     """The commands among `checks` that have a key in them."""
     dir_stated: bool = False
+    account: bool = False
+    """It only pays for an outside program's calls, and so can't be steered or resumed."""
     stated: list[str] = []
     """The options that were given to the run itself, and not to its supervisor."""
     output_schema: dict[str, Any] | None = None
@@ -105,6 +107,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         own = (agent.model for agent in self.agents.values())
         named = (self.model, self.worker_model, *own, *self.fallback)
         return [model for model in dict.fromkeys(named) if model is not None]
+
+    @property
+    def has_commands(self) -> bool:
+        return any(agent.command for agent in self.agents.values())
 
     def price_of(self, model: str) -> Price | None:
         return self.prices.get(model) or self.prices.get(ANY_MODEL)
@@ -141,6 +147,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         expose = [exposure(entry) for entry in new.expose]
         return msgspec.structs.replace(new, deny=_both(self.deny, new.deny), expose=expose)
 
+    def for_account(self, options: "Options") -> "Settings":
+        """Only what bears on a program's calls. Its files are watched if `dir` is given."""
+        if unknown := options.keys() - ACCOUNT_OPTIONS:
+            raise UsageError(f"An account has no option {min(unknown)!r}.")
+        new = self.updated(options)
+        kept = {name: getattr(new, name) for name in (*ACCOUNT_OPTIONS, "model", "nats")}
+        return Settings(**kept, account=True, dir_stated="dir" in options, verify=False)
+
     def resumed_with(self, options: "Options", standing: "Settings") -> "Settings":
         """As `updated`, but no saved rule, check or price lapses because another is given.
 
@@ -160,9 +174,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 _RECORDS = {
-    *("python_checks", "masked_checks", "dir_stated", "stated"),
+    *("python_checks", "masked_checks", "dir_stated", "account", "stated"),
     *("output_schema", "output_name", "mcp_file", "nats"),
 }
+ACCOUNT_OPTIONS = {"prices", "context_window", "stream_timeout", "dir"}
 OPTIONS = {*Settings.__struct_fields__, "output"} - _RECORDS
 
 

@@ -18,6 +18,7 @@ _PLAIN: dict[type[events.WorkerEvent], Move] = {
     events.CancelAsked: Move.BOOK,
     events.FeeHeld: Move.USE_TOOL,
     events.FeePaid: Move.BOOK,
+    events.ToolSeen: Move.CALL_ASIDE,
     events.CarriedOn: Move.RESTART,
     events.FellBack: Move.WAIT,
     events.Noted: Move.TELL,
@@ -87,6 +88,9 @@ def _move_of(
             return _after_reply(worker, event)
         case events.ToolStarted() | events.ApprovalRequested() | events.ToolEnded():
             return _in_tool_turn(worker, event)
+        case events.ProgramEnded():
+            more_to_hear = len(worker.notes) > len(event.sent)
+            return Move.TO_VERDICT if event.succeeded and not more_to_hear else Move.TO_MODEL
         case events.Briefed():
             return Move.BRIEF if worker.brief is None else Move.TELL
     return _PLAIN[type(event)]

@@ -35,7 +35,7 @@ class Move(Enum):
     """There is something that it must hear before it may finish."""
     WAIT = auto()
     CALL_ASIDE = auto()
-    """A model call outside its conversation: a summary, last words, a renewal or a probe."""
+    """A model call outside its conversation: a summary, last words, a probe, a program's."""
     THINK = auto()
     USE_TOOL = auto()
     """A call is asked about, is started, or gets a result that is not the turn's last."""
@@ -58,6 +58,9 @@ TRANSITIONS: dict[Phase, dict[Move, Phase]] = {
     },
     Phase.READY: {
         Move.THINK: Phase.THINKING,
+        # An outside program stays READY for as long as it runs.
+        Move.TO_MODEL: Phase.READY,
+        Move.TO_VERDICT: Phase.CLAIMING,
         Move.TELL: Phase.READY,
         Move.WAIT: Phase.READY,
         Move.CALL_ASIDE: Phase.READY,

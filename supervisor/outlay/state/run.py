@@ -150,6 +150,9 @@ class RunState:
             case events.ToolStarted() | events.ToolEnded() | events.Changed() | events.Undone():
                 self.files.apply(event)
                 self.has_acted |= isinstance(event, events.ToolStarted) and event.effect != "read"
+            case events.ProgramEnded():
+                self.has_acted = True
+                self._heard(event)
             case events.Surveyed():
                 self.sandboxed, self.conventions = event.sandboxed, event.conventions
             case events.Tried():
@@ -207,7 +210,7 @@ class RunState:
                 self.ledger.hold(event.worker, event.seq, event.held)
             case events.ModelReplied() | events.FeePaid():
                 self.ledger.settle(event.hold, event.cost, event.unconfirmed)
-            case events.ToolStarted(counted=True):
+            case events.ToolStarted(counted=True) | events.ToolSeen(counted=True):
                 self.ledger.spend(event.worker, _ONE_TOOL_CALL)
             case events.Allocated():
                 self.ledger.allocate(event.worker, event.amount)
@@ -236,6 +239,9 @@ class RunState:
         self.overran |= bool(self.calls_in_flight.pop(event.hold).held.lacks(event.cost))
         if event.unconfirmed > (self.largest_loss.unconfirmed if self.largest_loss else 0):
             self.largest_loss = event
+        self._heard(event)
+
+    def _heard(self, event: events.ModelReplied | events.ProgramEnded) -> None:
         for text in self.unheard.keys() & event.sent:
             # A planner or a verifier writes no part of the answer.
             if self.unheard[text] or not self.workers[event.worker].agent.ends_by:

@@ -40,7 +40,7 @@ class LoopWatch:
         self._warned_in: int | None = None
         self.warning_due: str | None = None
         self.stuck: str | None = None
-        """Why it must stop."""
+        """Why it must stop, as a sentence."""
 
     def observe(self, tool: str, arguments: object, result: str, failed: bool, turn: int) -> None:
         verdict = self._detector.observe(tool, arguments, result, failed)
@@ -49,4 +49,5 @@ class LoopWatch:
         elif self._warned_in is None:
             self._warned_in, self.warning_due = turn, self._detector.reason
         elif verdict == "stop" and self._warned_in < turn:
-            self.stuck = self._detector.reason
+            why = self._detector.reason
+            self.stuck = f"{why[0].upper()}{why[1:]}."

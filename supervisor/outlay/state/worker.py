@@ -21,7 +21,13 @@ from outlay_protocol.envelope import OUTCOME_UNKNOWN, Envelope, decode_envelope,
 from outlay_protocol.messages import Effect
 from outlay_protocol.text import one_line, shorten
 
-_ACTIVITIES = {"work": "thinking", "wrap_up": "wrapping up", "summary": "summarising"}
+_ACTIVITIES = {
+    "work": "thinking",
+    "wrap_up": "wrapping up",
+    "summary": "summarising",
+    "proxied": "working",
+    "proxied_wrap_up": "wrapping up",
+}
 _WAITS = {"room": "room to think", "model": "the model", "workspace": "another run"}
 _FINDINGS_KEPT = 40
 _LONGEST_FINDING = 500
@@ -123,6 +129,10 @@ class WorkerState:
         return self.fallback or self.agent.model
 
     @property
+    def is_program(self) -> bool:
+        return self.agent.command is not None
+
+    @property
     def unanswered(self) -> list[OpenCall]:
         return [call for call in self.calls.values() if call.result is None]
 
@@ -178,6 +188,10 @@ class WorkerState:
                 self.activity = _ACTIVITIES.get(event.purpose, self.activity)
             case events.ModelReplied() if call:
                 self._replied(call, event)
+            case events.ToolSeen() if self.is_program:
+                self.findings.append(f"{event.tool} -> {one_line(event.result, _LONGEST_FINDING)}")
+            case events.ProgramEnded():
+                self._program_ended(event)
             case events.ToolStarted():
                 self._started(self.calls[event.call_id], event)
             case events.ToolEnded():
@@ -232,11 +246,15 @@ class WorkerState:
 
     def _replied(self, hold: events.ModelCalled, event: events.ModelReplied) -> None:
         purpose, said = hold.purpose, text_of(event.content)
+        if event.cost:
+            self.spent_on[hold.model] = self.spent_on.get(hold.model, NOTHING) + event.cost
+        if hold.is_proxied:
+            if self.is_program and event.kept:  # If not, the call was a tool's.
+                self._program_said(hold, said)
+            return
         # An attempt that was cut off before any word came says nothing about the server.
         if purpose != "renewal" and (event.retryable or event.content or not event.error):
             self.outage = event.error if event.retryable else None
-        if event.cost:
-            self.spent_on[hold.model] = self.spent_on.get(hold.model, NOTHING) + event.cost
         if purpose == "summary":
             self.summary_tried_in, self.last_summary = self.exchanges, said
         if event.usage.prompt > event.usage.input:
@@ -253,6 +271,24 @@ class WorkerState:
         self.setbacks.replied(event)
         if event.kept:
             self._extend_conversation(hold, event, said)
+
+    def _program_said(self, hold: events.ModelCalled, said: str) -> None:
+        self.exchanges += 1
+        if said:
+            self.findings.append(f"Said: {shorten(said, 4 * _LONGEST_FINDING)}")
+        if not hold.sub_agent:
+            self.last_said = said or self.last_said
+            self.last_words = said if hold.purpose == "proxied_wrap_up" else None
+
+    def _program_ended(self, event: events.ProgramEnded) -> None:
+        del self.notes[: len(event.sent)]
+        self.claim = (
+            (event.output or self.last_said or "It gave no output.") if event.succeeded else None
+        )
+        self.claims += event.succeeded
+        self.exchanges += event.succeeded
+        if event.output and event.output != self.last_said:
+            self.findings.append(f"Printed: {shorten(event.output, 4 * _LONGEST_FINDING)}")
 
     def _extend_conversation(
         self, hold: events.ModelCalled, event: events.ModelReplied, said: str

@@ -15,6 +15,7 @@ from outlay import events
 from outlay.model.blocks import text_of
 from outlay.money.ledger import Account
 from outlay.state.run import RunState
+from outlay.telemetry.program_spans import ProgramSpans
 from outlay_protocol.budget import NANO, NOTHING, Amount
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.text import shorten
@@ -54,7 +55,8 @@ class RunTrace:
         self._workers: dict[str, Span] = {}
         self._turns: dict[str, tuple[int, Span, int]] = {}
         """Each worker's latest turn: its number, its span, and the nano-dollars it has cost."""
-        self._chats: dict[str, Span] = {}
+        self._chats: dict[int, Span] = {}
+        self._programs: dict[str, ProgramSpans] = {}
         self._tools: dict[tuple[str, str], Span] = {}
         root.set_attributes({"outlay.run.id": state.id, "outlay.tenant": state.tenant})
         if state.earlier:
@@ -71,6 +73,8 @@ class RunTrace:
                 self._tools[event.worker, event.call_id] = self._start_tool(event)
             case events.ToolEnded():
                 self._end_tool(event)
+            case events.ToolSeen() if program := self._program(event.worker):
+                program.add_tool(event, *_tool_span(event))
             case events.Allocated() | events.Borrowed() | events.Reclaimed():
                 attributes = _amount("outlay", event.amount) | {"outlay.worker": event.worker}
                 span = self._workers.get(event.worker, self._root)
@@ -131,6 +135,11 @@ class RunTrace:
             self._workers[name] = self._child(parent, f"{operation} {agent}", attributes)
         return self._workers[name]
 
+    def _program(self, worker: str) -> ProgramSpans | None:
+        if worker not in self._programs and self._state.workers[worker].is_program:
+            self._programs[worker] = ProgramSpans(self._worker(worker), self._child)
+        return self._programs.get(worker)
+
     def _turn(self, worker: str) -> Span:
         number = self._state.workers[worker].turns
         if worker not in self._turns or self._turns[worker][0] != number:
@@ -144,8 +153,9 @@ class RunTrace:
             turn[1].end()
 
     def _start_chat(self, event: events.ModelCalled) -> None:
-        turn = self._turn(event.worker)
-        if event.purpose not in ("renewal", "probe"):
+        program = self._program(event.worker)
+        turn = program.start_turn(event) if program else self._turn(event.worker)
+        if event.purpose in ("work", "wrap_up", "summary"):
             turn.set_attribute("outlay.purpose", event.purpose)
         attributes = {
             "gen_ai.operation.name": "chat",
@@ -156,12 +166,13 @@ class RunTrace:
             "outlay.held.usd": event.held.usd,
         }
         name = f"chat {event.model}"
-        self._chats[event.worker] = self._child(turn, name, attributes, kind=SpanKind.CLIENT)
+        self._chats[event.seq] = self._child(turn, name, attributes, kind=SpanKind.CLIENT)
 
     def _end_chat(self, event: events.ModelReplied) -> None:
-        turn, usage = self._turn(event.worker), event.usage
+        worker, usage, program = event.worker, event.usage, self._program(event.worker)
+        parent = self._worker(worker) if program else self._turn(worker)
         # A call that a crash cut short has no span yet in this process.
-        chat = self._chats.pop(event.worker, None) or self._child(turn, "chat", {})
+        chat = self._chats.pop(event.hold, None) or self._child(parent, "chat", {})
         attributes: dict[str, Any] = {
             "gen_ai.usage.input_tokens": usage.prompt,
             "gen_ai.usage.output_tokens": usage.output,
@@ -185,24 +196,20 @@ class RunTrace:
             attributes["gen_ai.output.messages"] = _message("assistant", text_of(event.content))
         chat.set_attributes(attributes)
         chat.end()
-        number, _, cost = self._turns[event.worker]
-        self._turns[event.worker] = number, turn, (cost := cost + event.cost.nano_usd)
-        left = _amount("outlay.remaining", self._state.ledger[event.worker].free.beyond(NOTHING))
-        seconds = self._state.limits.seconds - event.elapsed
-        turn.set_attributes(
-            left | {"outlay.cost.usd": cost / NANO, "outlay.remaining.seconds": seconds}
-        )
+        left = _amount("outlay.remaining", self._state.ledger[worker].free.beyond(NOTHING))
+        left["outlay.remaining.seconds"] = self._state.limits.seconds - event.elapsed
+        if program:
+            return program.end_turn(event, left | {"outlay.cost.usd": event.cost.usd})
+        number, turn, cost = self._turns[worker]
+        self._turns[worker] = number, turn, (cost := cost + event.cost.nano_usd)
+        return turn.set_attributes(left | {"outlay.cost.usd": cost / NANO})
 
     def _start_tool(self, event: events.ToolStarted | events.ToolEnded) -> Span:
-        attributes = {
-            "gen_ai.operation.name": "execute_tool",
-            "gen_ai.tool.name": event.tool,
-            "gen_ai.tool.call.id": event.call_id,
-        }
+        name, attributes = _tool_span(event)
         if self._with_content:
             arguments = self._state.workers[event.worker].calls[event.call_id].arguments
             attributes["gen_ai.tool.call.arguments"] = shorten(arguments, _LONGEST_CONTENT)
-        return self._child(self._turn(event.worker), f"execute_tool {event.tool[:64]}", attributes)
+        return self._child(self._turn(event.worker), name, attributes)
 
     def _end_tool(self, event: events.ToolEnded) -> None:
         span = self._tools.pop((event.worker, event.call_id), None) or self._start_tool(event)
@@ -232,7 +239,19 @@ class RunTrace:
         for key in [key for key in self._tools if key[0] == worker]:
             self._end_unfinished(self._tools.pop(key))
         self._end_turn(worker)
+        if program := self._programs.pop(worker, None):
+            program.end()
         _end(self._workers.pop(worker), self._state.ledger[worker], status, stop_reason)
+
+
+def _tool_span(
+    event: events.ToolStarted | events.ToolEnded | events.ToolSeen,
+) -> tuple[str, dict[str, Any]]:
+    return f"execute_tool {event.tool[:64]}", {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": event.tool,
+        "gen_ai.tool.call.id": event.call_id,
+    }
 
 
 def _end(span: Span, account: Account, status: str, stop_reason: str) -> None:

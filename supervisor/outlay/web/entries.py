@@ -93,6 +93,7 @@ class Waited(WorkerEntry):
 
 
 class Called(WorkerEntry):
+    hold: int
     turn: int
     purpose: events.Purpose
     model: str
@@ -106,6 +107,7 @@ class ToolCall(msgspec.Struct):
 
 
 class Replied(WorkerEntry):
+    hold: int
     cost: Amount
     unconfirmed: int
     said: str
@@ -137,6 +139,8 @@ class Answered(WorkerEntry):
     problem: str | None
     result: str
     attachments: list[str]
+    counted: bool = False
+    """For an outside program's call, which is never seen to start."""
 
 
 class Ended(WorkerEntry):
@@ -207,7 +211,9 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
             yield Waited(time, event.worker, event.on, _excerpt(event.reason))
         case events.ModelCalled():
             held = event.held.nano_usd
-            yield Called(time, event.worker, event.turn, event.purpose, event.model, held)
+            yield Called(
+                time, event.worker, event.seq, event.turn, event.purpose, event.model, held
+            )
         case events.ModelReplied():
             yield _replied(event)
         case events.FeeHeld():
@@ -218,6 +224,11 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
             yield Started(time, event.worker, event.call_id, event.counted)
         case events.ToolEnded():
             yield _answered(event)
+        case events.ToolSeen():
+            problem = "error" if event.failed else None
+            yield Answered(
+                time, event.worker, event.call_id, problem, event.result, [], event.counted
+            )
         case events.WorkerEnded():
             yield Ended(
                 time,
@@ -287,7 +298,9 @@ def _replied(event: events.ModelReplied) -> Replied:
         if event.kept and block["type"] == "tool_use"
     ]
     said, error = _excerpt(text_of(event.content)), _excerpt(event.error)
-    return Replied(event.elapsed, event.worker, event.cost, event.unconfirmed, said, calls, error)
+    return Replied(
+        event.elapsed, event.worker, event.hold, event.cost, event.unconfirmed, said, calls, error
+    )
 
 
 def _answered(event: events.ToolEnded) -> Answered:

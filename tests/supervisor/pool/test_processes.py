@@ -67,7 +67,7 @@ async def test_workers_are_reused_replaced_if_they_die_idle_and_gone_at_the_end(
         assert await worker_pid() != first
 
         await supervisor.run("Do it.", plan=Plan([Subtask(name, "Do it.") for name in "abcd"]))
-        await supervisor._open.intake.services.processes.until_warm()
+        await supervisor.dispatcher.intake.services.processes.until_warm()
         for keeper in set(psutil.Process().children()) - before:
             for worker in keeper.children():
                 worker.kill()

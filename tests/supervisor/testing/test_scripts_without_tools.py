@@ -3,7 +3,7 @@
 import pytest
 
 from outlay import Plan
-from outlay.engine.books.stops import Stop
+from outlay.engine.books.stops import Stop, wrap_up_text
 from outlay.engine.worker import prompts
 from outlay.testing import Reply, ScriptedModel
 from outlay.testing.script import Director, Request
@@ -38,8 +38,8 @@ async def test_a_probe_gets_the_default_reply():
     "said",
     [
         ["Work.", "Well.", prompts.SUMMARISE],
-        ["Work.", "Well.", prompts.wrap_up(Stop("usd"))],
-        [prompts.wrap_up(Stop("usd"))],
+        ["Work.", "Well.", wrap_up_text(Stop("usd"))],
+        [wrap_up_text(Stop("usd"))],
     ],
 )
 async def test_summaries_and_wrap_ups_get_the_default_reply(said):

@@ -10,6 +10,7 @@ from anyio.abc import Process
 
 from outlay_workers.contract import ToolContext
 from outlay_workers.keeper import dismiss, kept
+from outlay_workers.output import Output
 from outlay_workers.sandbox import bubblewrap, limits
 from outlay_workers.sandbox.bubblewrap import SandboxError
 from outlay_workers.sandbox.environment import environment
@@ -41,7 +42,7 @@ async def run_command(
     command: str, context: ToolContext, *, timeout: float, sandboxed: bool
 ) -> CommandResult:
     """Nothing that the command starts outlives this call. May raise `SandboxError`."""
-    workspace, output = context.workspace.resolve(), _Output()
+    workspace, output = context.workspace.resolve(), Output(HEAD_BYTES, TAIL_BYTES)
     shell = find_outside("bash", workspace) or "/bin/sh"
     line = [shell, "-c", _LIMIT * sandboxed + _ANNOUNCE, "sh", shell, "-c", command]
     try:
@@ -86,9 +87,7 @@ async def _start(line: list[str], workspace: Path, variables: dict[str, str]) ->
     raise AssertionError
 
 
-async def _follow(
-    process: Process, output: "_Output", timeout: float, *, limited: bool
-) -> int | str:
+async def _follow(process: Process, output: Output, timeout: float, *, limited: bool) -> int | str:
     """Its exit code, or why it must be killed."""
     ending: int | str = f"it ran for more than {timeout:g} seconds"
 
@@ -117,19 +116,3 @@ async def _stop(process: Process) -> None:
         dismiss(process)
     with anyio.move_on_after(_STOP_SECONDS, shield=True):
         await process.aclose()
-
-
-class _Output:
-    def __init__(self) -> None:
-        self._kept = bytearray()
-        self.dropped = 0
-
-    def add(self, chunk: bytes) -> None:
-        self._kept += chunk
-        if (excess := len(self._kept) - HEAD_BYTES - TAIL_BYTES) > 0:
-            del self._kept[HEAD_BYTES : HEAD_BYTES + excess]
-            self.dropped += excess
-
-    def text(self) -> str:
-        gap = f"\n[{self.dropped:,} bytes left out]\n".encode() if self.dropped else b""
-        return (self._kept[:HEAD_BYTES] + gap + self._kept[HEAD_BYTES:]).decode(errors="replace")

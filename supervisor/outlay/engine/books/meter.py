@@ -19,8 +19,10 @@ import anyio.lowlevel
 
 from outlay import events
 from outlay.engine.books.recorder import Recorder
-from outlay.engine.books.stops import Fatal
+from outlay.engine.books.stops import Fatal, Stop
 from outlay.money.caps import Grant
+from outlay.money.policy import Appetite
+from outlay.money.quote import Quote
 from outlay_protocol.budget import NOTHING, Amount
 from outlay_protocol.pulse import Pulse
 
@@ -72,6 +74,11 @@ class Meter:
             hold.close()
         self._stop_if_overrun()
 
+    async def look_at_cap(self) -> None:
+        """Bring `cap_left` up to date."""
+        with self.open(NOTHING) as hold:
+            await hold.reserve(0, 0)
+
     def _stop_if_overrun(self) -> None:
         if self.overrun:
             raise Fatal(self.overrun)
@@ -104,6 +111,19 @@ class Hold:
             self._release(0)
         self._meter.cap_left = math.inf if grant.unspent is None else grant.unspent
         return grant
+
+    async def reserve_output(self, appetite: Appetite, quote: Quote, output: int) -> int | None:
+        """As much of `output` as the tenant's caps allow. None if others' holds are in the way."""
+        least = max(appetite.least, min(appetite.wanted, output))
+        while True:
+            grant = await self.reserve(quote.worst(least).nano_usd, quote.worst(output).nano_usd)
+            if grant.nano_usd is not None:
+                return int(min(output, quote.output_for(grant.nano_usd)))
+            if grant.may_free_up:
+                return None
+            least = int(min(least - 1, quote.output_for(grant.unspent or 0)))
+            if least < appetite.least:
+                raise Stop("tenant", needed=quote.worst(appetite.least))
 
     async def place(self, call: events.Held) -> bool:
         """Put the hold on record. False if the call may not leave: a cap has just been set."""

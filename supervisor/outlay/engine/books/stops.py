@@ -37,6 +37,13 @@ class Stop(Exception):
         self.detail, self.needed = detail, needed
 
 
+def wrap_up_text(stop: Stop) -> str:
+    return (
+        f"You must stop now, because {EXPLANATIONS[stop.reason]}. Without tools, report what you"
+        " have found or done so far, and what is left to do."
+    )
+
+
 class NotStarted(Stop):
     """A subtask that it depends on failed, for this reason."""
 

@@ -1,5 +1,6 @@
 """Puts a run together from its parts, giving each only what it uses."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -8,10 +9,14 @@ from outlay.engine.books.controls import Controls
 from outlay.engine.books.meter import Meter, SharedCaps
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.treasury import Treasury
+from outlay.engine.outside.conversations import Conversations
+from outlay.engine.outside.program import Guest
+from outlay.engine.outside.tabs import Proxy, Tabs
 from outlay.engine.run.checks import Checks
 from outlay.engine.run.closing import Closing
-from outlay.engine.run.conductor import Conductor
+from outlay.engine.run.conductor import Conductor, Course
 from outlay.engine.run.gathering import Gathering
+from outlay.engine.run.hosting import host
 from outlay.engine.run.planning import Planning
 from outlay.engine.run.subtasks import Subtasks
 from outlay.engine.run.survey import Survey
@@ -40,6 +45,8 @@ class Services:
     host_tools: Mapping[str, AnyTool]
     context_types: Mapping[str, Any]
     """By tool, for those that ask for a type."""
+    proxy: Proxy
+    conversations: Conversations
     mail: Mail
     snapshots: Snapshots
     approver: Approver | None
@@ -47,7 +54,10 @@ class Services:
     shared_caps: SharedCaps | None
 
 
-def conductor_for(recorder: Recorder, services: Services, code: Code) -> Conductor:
+def conductor_for(
+    recorder: Recorder, services: Services, code: Code, guest: Guest | None = None
+) -> Conductor:
+    """With a `guest`, the run is an account for that."""
     state, gateway = recorder.state, services.gateway
     tariffs = gateway.tariffs(state.settings.price_of)
 
@@ -58,27 +68,33 @@ def conductor_for(recorder: Recorder, services: Services, code: Code) -> Conduct
     toolkit = Toolkit(state, services.host_tools)
     approvals = Approvals(recorder, treasury, controls, services.mail, services.approver)
     history = History(recorder, services.snapshots, watching=toolkit.works_on_files)
+    proxy, conversations = services.proxy, services.conversations
+    tabs = Tabs(gateway, proxy, conversations, meter, treasury, controls, recorder)
     crew = Crew(
         gateway,
         services.processes,
         toolkit,
         approvals,
         history,
+        tabs,
         meter,
         treasury,
         controls,
         recorder,
     )
+    if guest:
+        hosting = functools.partial(host, guest, crew, treasury, recorder)
+        return Conductor(hosting, history, controls, recorder)
 
     checks = Checks(code, history, toolkit.access, recorder)
     gathering = Gathering(treasury, recorder)
     verification = Verification(crew, checks, code.output, gathering, history, recorder)
-    return Conductor(
-        history,
+    course = Course(
         Survey(toolkit, checks, recorder),
         Planning(crew, toolkit, services.plan_reviewer, tariffs, recorder),
         Subtasks(crew, toolkit, verification, tariffs, treasury, recorder),
         Closing(crew, toolkit, verification, tariffs, treasury, recorder),
         controls,
-        recorder,
+        state,
     )
+    return Conductor(course.perform, history, controls, recorder)

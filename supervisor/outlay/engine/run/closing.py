@@ -90,7 +90,7 @@ class Closing:
         state = self._state
         for_instruction = fault is None and not state.answer_rejected
         ending.verified = None if for_instruction else False
-        brief = prompts.repair_brief(state, answer, fault, await self._toolkit.listing())
+        brief = prompts.repair_brief(job, state, answer, fault, await self._toolkit.listing())
         review = self._verification.review_output
         repaired = await self._crew.consult(job, brief, self._treasury.pool, review)
         if repaired.status == "completed":

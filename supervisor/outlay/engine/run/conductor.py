@@ -4,6 +4,7 @@ Each step first looks at what the run's events say has been done, so a resume is
 """
 
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -23,6 +24,7 @@ from outlay.engine.run.survey import Survey
 from outlay.engine.worker.history import History
 from outlay.errors import JournalError
 from outlay.pool.fair_share import FairShare, Holder
+from outlay.state.run import RunState
 from outlay_protocol.result import Result
 from outlay_workers.sandbox.scratch import discard_scratch
 
@@ -32,46 +34,16 @@ E = TypeVar("E", bound=BaseException)
 
 
 @dataclass(frozen=True)
-class Conductor:
-    history: History
+class Course:
     survey: Survey
     planning: Planning
     subtasks: Subtasks
     closing: Closing
     controls: Controls
-    recorder: Recorder
+    state: RunState
 
-    async def conduct(self, queue: FairShare, start_after: float = 0.0) -> Result:
-        """Always returns a result, whatever goes wrong."""
-        ending, controls, recorder = Ending(), self.controls, self.recorder
-        holder = Holder(recorder.state.tenant, recorder.state.id)
-        try:
-            with controls.scope:
-                async with task_group() as group:
-                    group.start_soon(recorder.clock.keep_time)
-                    await anyio.sleep(start_after)
-                    async with place_in(queue, holder, controls), self.history:
-                        await self._perform(ending)
-                        ending.reached = controls.finishing = True
-                    group.cancel_scope.cancel()
-            if controls.scope.cancelled_caught or not ending.reached:
-                ending.stop = controls.halted
-        except* Stop as stops:
-            ending.stop = _first(stops)
-        except* (Fatal, JournalError) as errors:
-            ending.stop = Stop("error", str(_first(errors)))
-        except* Exception as errors:
-            _log.exception("Run %s failed", recorder.state.id)
-            ending.stop = Stop("error", f"Outlay failed: {_first(errors)!r}")
-        parked = controls.parked and ending.stop is controls.halted
-        goes_on_later = parked or (ending.stop and ending.stop.reason == "approval")
-        if recorder.state.sandboxed and not goes_on_later:
-            with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(discard_scratch, recorder.state.id)
-        return await finish(recorder, ending, parked=parked)
-
-    async def _perform(self, ending: Ending) -> None:
-        state = self.recorder.state
+    async def perform(self, ending: Ending) -> None:
+        state = self.state
         await self.survey.make()
         if not state.plans:
             await self.planning.make_plan()
@@ -87,6 +59,45 @@ class Conductor:
             await self.closing.write_answer(ending)
         if not ending.stop:
             await self.closing.verify_and_repair(ending, self.controls)
+
+
+@dataclass(frozen=True)
+class Conductor:
+    perform: Callable[[Ending], Awaitable[None]]
+    history: History
+    controls: Controls
+    recorder: Recorder
+
+    async def conduct(self, queue: FairShare, start_after: float = 0.0) -> Result:
+        """Always returns a result, whatever goes wrong."""
+        ending, controls, recorder = Ending(), self.controls, self.recorder
+        holder = Holder(recorder.state.tenant, recorder.state.id)
+        if is_account := recorder.state.settings.account:  # It uses no process, so it never queues.
+            queue = FairShare(1)
+        try:
+            with controls.scope:
+                async with task_group() as group:
+                    group.start_soon(recorder.clock.keep_time)
+                    await anyio.sleep(start_after)
+                    async with place_in(queue, holder, controls), self.history:
+                        await self.perform(ending)
+                        ending.reached = controls.finishing = True
+                    group.cancel_scope.cancel()
+            if controls.scope.cancelled_caught or not ending.reached:
+                ending.stop = controls.halted
+        except* Stop as stops:
+            ending.stop = _first(stops)
+        except* (Fatal, JournalError) as errors:
+            ending.stop = Stop("error", str(_first(errors)))
+        except* Exception as errors:
+            _log.exception("Run %s failed", recorder.state.id)
+            ending.stop = Stop("error", f"Outlay failed: {_first(errors)!r}")
+        parked = controls.parked and ending.stop is controls.halted and not is_account
+        goes_on_later = parked or (ending.stop and ending.stop.reason == "approval")
+        if recorder.state.sandboxed and not goes_on_later:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(discard_scratch, recorder.state.id)
+        return await finish(recorder, ending, parked=parked)
 
 
 def _first(errors: BaseExceptionGroup[E]) -> E:

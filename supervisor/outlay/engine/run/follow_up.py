@@ -67,7 +67,7 @@ def losses(state: RunState) -> Iterator[str]:
 def carrying_on(worker: WorkerState, toolkit: Toolkit, state: RunState) -> events.CarriedOn | None:
     """If not, the recap in its brief must do."""
     thread = state.earlier and state.earlier.thread
-    if not thread or len(state.subtasks) > 1:
+    if not thread or len(state.subtasks) > 1 or worker.is_program:
         return None
     tools, _ = toolkit.given_to(worker)
     if thread.conversation.call_ids and not tools:  # The API refuses calls without any tools.

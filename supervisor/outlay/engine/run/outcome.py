@@ -31,6 +31,11 @@ from outlay_protocol.result import (
 )
 from outlay_protocol.text import one_line
 
+NO_CALL = (
+    "The program made no model call through Outlay. If it has credentials of its own, what it spent"
+    " is outside the budget."
+)
+
 
 @dataclass
 class Ending:
@@ -77,7 +82,7 @@ def unrecorded(state: RunState, error: BaseException) -> Result:
         status="partial",
         stop_reason="error",
         answer=f"{problem}. See what was found with `outlay show {state.id}`.",
-        spent=_spent(state.ledger.run, state.elapsed),
+        spent=spent_from(state.ledger.run, state.elapsed),
         error=problem,
     )
 
@@ -113,7 +118,7 @@ def _result(state: RunState, ending: Ending, seconds: float) -> Result:
         stop_reason=stop.reason if stop else "done",
         answer=answer,
         verified=False if stop and stop.reason == "unverified" else ending.verified,
-        spent=_spent(state.ledger.run, seconds),
+        spent=spent_from(state.ledger.run, seconds),
         verifying=Quantity.of(sum((state.ledger[w.id].spent for w in state.verifiers), NOTHING)),
         subtasks=[_subtask(state, ended) for ended in parts.values()],
         models=[
@@ -190,8 +195,15 @@ def _warnings(state: RunState, ending: Ending) -> list[str]:
     unvouched = (checks or state.settings.python_checks) and not (ending.stop or ending.verified)
     if unvouched and (tests := one_line(", ".join(tests_among(state.files.names, checks)), 300)):
         warnings.append(f"The checks passed, but no verifier judged the changes to {tests}.")
+    programs = [worker for worker in state.workers.values() if worker.is_program]
     if why := state.uncovered:
-        warnings.append(f"{why} It had no snapshots, so sandboxed commands could only read it.")
+        so = (
+            "what a program changed can't be undone"
+            if programs
+            else "sandboxed commands could only read it"
+        )
+        warnings.append(f"{why} It had no snapshots, so {so}.")
+    warnings += [f"{each.id}: {NO_CALL}" for each in programs if each.claim and not each.turns]
     if not ending.stop or ending.stop.reason != "approval":
         unheard = (one_line(text.removeprefix(INSTRUCTION), 200) for text in state.unheard)
         warnings += [f"No worker has acted on this instruction: {text}" for text in unheard]
@@ -199,7 +211,7 @@ def _warnings(state: RunState, ending: Ending) -> list[str]:
 
 
 def _resume_command(state: RunState, stop: Stop | None, shortfall: Shortfall | None) -> str | None:
-    if not stop or stop.reason == "refusal":
+    if not stop or stop.reason == "refusal" or state.settings.account:
         return None
     command = f"outlay resume {state.id}"
     if stop.reason == "blocked":
@@ -211,7 +223,7 @@ def _resume_command(state: RunState, stop: Stop | None, shortfall: Shortfall | N
     return f"{command} --{shortfall.limit.replace('_', '-')} {total:.15g}{unit}"
 
 
-def _spent(account: Account, seconds: float) -> Spent:
+def spent_from(account: Account, seconds: float) -> Spent:
     parts = msgspec.structs.asdict(Quantity.of(account.spent))
     return Spent(**parts, unconfirmed_usd=account.unconfirmed / NANO, seconds=round(seconds, 3))
 
@@ -227,6 +239,6 @@ def _subtask(state: RunState, ended: events.WorkerEnded) -> SubtaskResult:
         error=ended.error,
         allocated=Quantity.of(account.allocated),
         borrowed=Quantity.of(account.borrowed),
-        spent=_spent(account, worker.seconds),
+        spent=spent_from(account, worker.seconds),
         reclaimed=Quantity.of(account.reclaimed),
     )

@@ -8,9 +8,10 @@ from typing import Any
 
 import msgspec
 
+from outlay.engine.outside.program import located
 from outlay.engine.run.assembly import Services
 from outlay.engine.worker.own_tools import delegate
-from outlay.engine.worker.toolkit import is_built_in
+from outlay.engine.worker.toolkit import is_built_in, why_withheld
 from outlay.guards.permissions import SHELL, Permissions
 from outlay.model.blocks import attached_blocks, text_blocks
 from outlay.model.request import Conversation, Preamble, Request
@@ -30,6 +31,17 @@ from outlay_workers.sandbox.mounts import exposed_paths
 _BRIEF_AND_NOTES = 200
 
 
+def with_agents_on_offer(settings: Settings, tenant: str) -> Settings:
+    withheld = {
+        n: why for n, a in settings.agents.items() if (why := why_withheld(a, settings, tenant))
+    }
+    for subtask in settings.plan.subtasks if isinstance(settings.plan, Plan) else ():
+        if why := withheld.get(subtask.agent or ""):
+            raise UsageError(f"This run can't use the agent {subtask.agent}, because {why}.")
+    offered = {name: agent for name, agent in settings.agents.items() if name not in withheld}
+    return msgspec.structs.replace(settings, agents=offered) if withheld else settings
+
+
 def check_settings(
     settings: Settings, tools: list[ToolSpec], services: Services, code: Code
 ) -> None:
@@ -44,6 +56,8 @@ def check_settings(
     ):
         raise UsageError(f"The plan can't be run: {fault}.")
     for name, agent in settings.agents.items():
+        if agent.command:
+            located(agent.command, settings.dir)
         for tool in {*(agent.tools or ())} - {*known}:
             raise UsageError(
                 f"The agent {name} has {tool!r}, but the tools are: {', '.join(known)}."
@@ -97,7 +111,8 @@ def check_sandbox(settings: Settings, tools: list[ToolSpec]) -> None:
 
 
 def limits(budget: Budget, settings: Settings, services: Services) -> Limits:
-    return limits_of(budget, map(services.gateway.tariffs(settings.price_of), settings.models))
+    tariffs = map(services.gateway.tariffs(settings.price_of), settings.models)
+    return limits_of(budget, tariffs, any_model=settings.account or settings.has_commands)
 
 
 def least_budget(

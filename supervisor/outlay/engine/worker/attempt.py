@@ -1,6 +1,5 @@
 """One attempt at a model call: price it, have the meter hold that, send it, and settle."""
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,26 +11,24 @@ import anyio.lowlevel
 from outlay import events
 from outlay.engine.books.meter import Hold, Meter
 from outlay.engine.books.recorder import Recorder
-from outlay.engine.books.stops import Fatal, Stop
+from outlay.engine.books.stops import Fatal
 from outlay.engine.books.treasury import Treasury
 from outlay.engine.worker.assignment import Assignment
 from outlay.model.abilities import Abilities
 from outlay.model.blocks import text_of
-from outlay.model.counts import Charge, believable, charge, uncounted
+from outlay.model.counts import Charge, uncounted
 from outlay.model.outage import Outage
 from outlay.model.reply import Reply
-from outlay.model.request import Request
+from outlay.model.request import CACHE_SECONDS, Request
 from outlay.money.policy import Appetite
 from outlay.money.prices import Usage
 from outlay.money.quote import Quote
-from outlay_protocol.budget import NOTHING, Amount
+from outlay_protocol.budget import Amount
 from outlay_protocol.pulse import Pulse
 
 if TYPE_CHECKING:
     from outlay.model.gateway import Gateway
 
-CACHE_SECONDS = 300.0
-"""From the start of the call that last used it."""
 _FINISHED = ("end_turn", "stop_sequence", "tool_use")
 
 
@@ -86,10 +83,7 @@ class Attempts:
     def quote(self, request: Request) -> Quote:
         tariff, caching = self._assignment.tariffs(request.model), request.caching
         read = self.cached if caching and request.history.messages else 0
-        rest = max(request.likely_input - read, 0)
-        likely = Usage(cache_read=read, cache_write=rest) if caching else Usage(input=rest)
-        refund = tariff.worst(request.most_input, 0, caching=caching) - tariff.cost(likely)
-        return Quote(tariff, request.most_input, caching, max(refund, 0))
+        return Quote.expecting(tariff, request.most_input, request.likely_input, read, caching)
 
     async def attempt(self, order: Order, quote: Quote, output: int, turn: int) -> Reply | None:
         """The run must have room for it. None if the tenant's cap has none just now."""
@@ -98,7 +92,7 @@ class Attempts:
         try:
             worst = quote.worst(output)
             with self.outage.attempt(reply), self._meter.open(worst, self.say_waiting) as hold:
-                reply.max_tokens = await _within_cap(hold, order.appetite, quote, output)
+                reply.max_tokens = await hold.reserve_output(order.appetite, quote, output) or 0
                 sent = reply.max_tokens and await self._send(hold, order, quote, reply, turn)
         finally:
             self.busy = False
@@ -137,32 +131,10 @@ class Attempts:
         return True
 
     def _charge(self, request: Request, quote: Quote, reply: Reply) -> Charge:
-        if not reply.billable:
-            return Charge(Usage(), NOTHING, 0)
-        usage, tariff = reply.counts.usage, self._assignment.tariffs(request.model)
-        window = tariff.context_window and max(tariff.context_window, quote.prompt)
-        prompt = believable(usage.prompt, request.size, request.blocks, window)
-        # Cut below its limit, with thinking that can't be seen, it may have written all of it.
-        counted = reply.complete and reply.counts.final
-        counted &= not (reply.thought and reply.stopped_short)
-        output = counted and believable(usage.output, math.inf, lambda: reply.content, window)
-        paid = charge(quote, reply.max_tokens, usage, tariff, prompt=prompt, output=output)
-        missed = uncounted(usage, quote.prompt, self._worker.room_for_thinking) if prompt else 0
+        tariff = self._assignment.tariffs(request.model)
+        paid = reply.charge(quote, tariff, request.size, request.blocks)
+        missed = uncounted(reply.counts.usage, quote.prompt, self._worker.room_for_thinking)
         return paid._replace(arrears=tariff.cost(Usage(output=missed)))
-
-
-async def _within_cap(hold: Hold, appetite: Appetite, quote: Quote, output: int) -> int:
-    """As much of `output` as the tenant grants, or 0 if other runs' holds are in the way."""
-    least = max(appetite.least, min(appetite.wanted, output))
-    while True:
-        grant = await hold.reserve(quote.worst(least).nano_usd, quote.worst(output).nano_usd)
-        if grant.nano_usd is not None:
-            return int(min(output, quote.output_for(grant.nano_usd)))
-        if grant.may_free_up:
-            return 0
-        least = int(min(least - 1, quote.output_for(grant.unspent or 0)))
-        if least < appetite.least:
-            raise Stop("tenant", needed=quote.worst(appetite.least))
 
 
 def _replied(
@@ -178,7 +150,7 @@ def _replied(
         stop_reason=reply.stop_reason,
         response_id=reply.id,
         request_id=reply.request_id,
-        error=_error_of(reply),
+        error=reply.error,
         retryable=bool(reply.failure and reply.failure.retryable),
         content=[] if reply.stop_reason == "refusal" else reply.content,
         kept=kept,
@@ -199,11 +171,3 @@ def usable(reply: Reply, purpose: events.Purpose) -> bool:
     # Last words that were cut short are better than none.
     allowed = (*_FINISHED, "max_tokens") if purpose == "wrap_up" else _FINISHED
     return reply.stop_reason in allowed and said and not calls
-
-
-def _error_of(reply: Reply) -> str | None:
-    if reply.failure:
-        return reply.failure.message
-    if reply.repeats:
-        return "The reply only repeated itself, and was cut off."
-    return None if reply.complete else "The call was interrupted."

@@ -11,9 +11,9 @@ from outlay.engine.books.clock import Clock
 from outlay.engine.books.controls import Controls
 from outlay.engine.books.stops import Stop
 from outlay.engine.worker.assignment import Assignment
-from outlay.engine.worker.attempt import CACHE_SECONDS, Attempts, Order
+from outlay.engine.worker.attempt import Attempts, Order
 from outlay.engine.worker.retries import ONE_TOKEN
-from outlay.model.request import Request
+from outlay.model.request import CACHE_SECONDS, Request
 from outlay.money import policy
 from outlay.money.ledger import Account
 from outlay.money.prices import Tariff, Usage

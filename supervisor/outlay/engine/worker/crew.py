@@ -1,5 +1,6 @@
 """A run's workers. This puts each one together from its parts, and sees it to its end."""
 
+import functools
 from typing import TYPE_CHECKING
 
 import anyio
@@ -11,10 +12,13 @@ from outlay.engine.books.meter import Meter
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
 from outlay.engine.books.treasury import Treasury
+from outlay.engine.outside.program import Guest
+from outlay.engine.outside.tabs import Tabs
 from outlay.engine.worker.approval import Approvals
 from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.attempt import Attempts
 from outlay.engine.worker.cache_renewal import CacheRenewal
+from outlay.engine.worker.commands import run_command
 from outlay.engine.worker.delegation import Delegation
 from outlay.engine.worker.fallback import Fallback
 from outlay.engine.worker.fees import Fees
@@ -22,7 +26,9 @@ from outlay.engine.worker.history import History
 from outlay.engine.worker.loop import Review, WorkerLoop
 from outlay.engine.worker.model_turn import ModelTurn
 from outlay.engine.worker.process_slot import ProcessSlot
+from outlay.engine.worker.program_loop import ProgramLoop
 from outlay.engine.worker.retries import Retries
+from outlay.engine.worker.slot import Slot
 from outlay.engine.worker.summaries import Summaries
 from outlay.engine.worker.tool_gate import ToolGate
 from outlay.engine.worker.tool_turn import ToolTurn
@@ -45,12 +51,13 @@ class Crew:
         toolkit: Toolkit,
         approvals: Approvals,
         history: History,
+        tabs: Tabs,
         meter: Meter,
         treasury: Treasury,
         controls: Controls,
         recorder: Recorder,
     ) -> None:
-        self._gateway, self._processes = gateway, processes
+        self._gateway, self._processes, self._tabs = gateway, processes, tabs
         self._toolkit, self._approvals, self._history = toolkit, approvals, history
         self._meter, self._treasury, self._controls = meter, treasury, controls
         self._recorder, self._state = recorder, recorder.state
@@ -59,14 +66,14 @@ class Crew:
         self._reserve_time = policy.reserve_time(seconds_left)
 
     async def oversee(
-        self, worker: WorkerState, review: Review | None = None
+        self, worker: WorkerState, review: Review | None = None, guest: Guest | None = None
     ) -> events.WorkerEnded:
-        """Take a worker from wherever its events leave it to its end."""
+        """Take a worker from wherever its events leave it to its end. A `guest` does its work."""
         if not worker.outcome:
             stop: Stop | None = Stop("cancelled")
             if not worker.cancel_asked:
                 with self._controls.cancellable(worker.id):
-                    stop = await self._loop_for(worker).run(review)
+                    stop = await self._loop_for(worker, guest).run(review)
             end_worker(self._recorder, worker, stop)
             self._treasury.review()
         assert worker.outcome
@@ -87,14 +94,18 @@ class Crew:
             self._treasury.allocate({job.id: share})
         return await self.oversee(worker, review)
 
-    def _loop_for(self, worker: WorkerState) -> WorkerLoop:
+    def _loop_for(self, worker: WorkerState, guest: Guest | None) -> WorkerLoop | ProgramLoop:
         meter, treasury, controls = self._meter, self._treasury, self._controls
         recorder, clock, toolkit = self._recorder, self._recorder.clock, self._toolkit
         tools, hosted = toolkit.given_to(worker)
         tariffs = self._gateway.tariffs(self._state.settings.price_of)
         terms = Assignment(worker, tools, self._state, clock, treasury, tariffs, self._reserve_time)
-        slot = ProcessSlot(terms, recorder, self._processes, self._slots, toolkit)
+        place, tabs = Slot(self._slots), self._tabs
+        if worker.is_program:
+            guest = guest or functools.partial(run_command, worker, self._state, tabs.proxy)
+            return ProgramLoop(terms, guest, tabs, place, self._history, controls, recorder)
 
+        slot = ProcessSlot(terms, recorder, self._processes, place, toolkit)
         attempts = Attempts(terms, self._gateway, meter, treasury, recorder)
         fallback = Fallback(terms, self._gateway, recorder)
         retries = Retries(terms, attempts, fallback, slot, treasury, controls, recorder)
@@ -111,6 +122,7 @@ class Crew:
             self._approvals,
             self._history,
             Fees(terms, meter, treasury, recorder),
+            tabs,
             meter,
             treasury,
             controls,

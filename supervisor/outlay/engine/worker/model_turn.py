@@ -65,7 +65,7 @@ class ModelTurn:
         if worker.blocked_by:
             raise blocks.stop_for(worker.blocked_by)
         if why := worker.loops.stuck:
-            raise Stop("stuck", f"{why[0].upper()}{why[1:]}.")
+            raise Stop("stuck", why)
         if worker.setbacks.bad_submissions >= _MOST_BAD_SUBMISSIONS:
             raise Stop("stuck", f"It made no valid call of {worker.agent.ends_by}.")
 

@@ -6,6 +6,7 @@ from outlay import events
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal
 from outlay.engine.worker.assignment import Assignment
+from outlay.engine.worker.slot import Slot
 from outlay.engine.worker.toolkit import Toolkit
 from outlay.pool.fair_share import Holder
 from outlay.pool.link import Link, WorkerUnavailable
@@ -29,14 +30,13 @@ class ProcessSlot:
         assignment: Assignment,
         recorder: Recorder,
         processes: ProcessSource,
-        slots: anyio.Semaphore,
+        slot: Slot,
         toolkit: Toolkit,
     ) -> None:
         self._assignment, self._worker = assignment, assignment.worker
-        self._emit, self._pool, self._slots = recorder.emit, processes, slots
+        self._emit, self._pool, self._slot = recorder.emit, processes, slot
         self._holder = Holder(recorder.state.tenant, recorder.state.id)
         self._workspace, self._toolkit = recorder.state.settings.dir, toolkit
-        self._has_slot = False
         self._link: Link | None = None
         self._deadline_told = 0.0
         self._at_rest = False
@@ -63,9 +63,7 @@ class ProcessSlot:
         await self.give_way()
         if self.taken:
             return None
-        if not self._has_slot:
-            await self._slots.acquire()
-            self._has_slot = True
+        await self._slot.take()
         for _ in range(self._pool.places.size + _TRIES):  # Every idle one may be dead.
             try:
                 return await self._assign()
@@ -85,9 +83,7 @@ class ProcessSlot:
                     link, self._link = self._link, None
                     self._pool.release(self._holder, link)
         await self.kill()
-        if self._has_slot:
-            self._has_slot = False
-            self._slots.release()
+        self._slot.leave()
 
     async def kill(self) -> str:
         link, self._link = self._link, None

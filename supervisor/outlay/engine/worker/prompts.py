@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 
-from outlay.engine.books.stops import EXPLANATIONS, Stop
+from outlay.engine.books.stops import EXPLANATIONS
 from outlay.events import Job, Tried
 from outlay.model.request import Preamble
 from outlay.money.prices import Tariffs, Usage
@@ -50,6 +50,10 @@ def roster(state: RunState, tariffs: Tariffs, delegator: WorkerState | None = No
     """The agents, for a planner or for one that may delegate."""
 
     def listed(name: str, description: str, agent: CastAgent) -> str:
+        if agent.command:
+            return (
+                f"- {name}: {one_line(description, 1_000)} An outside program, with its own tools."
+            )
         tariff = tariffs(agent.model)
         read, written = (tariff.cost(usage) / 10**6 for usage in _THOUSANDS)
         tools = "" if agent.tools is None else f" Tools: {', '.join(agent.tools) or 'none'}."
@@ -79,6 +83,10 @@ def sandbox(state: RunState) -> str | None:
         + f" These are let in after all: {exposed}." * bool(exposed)
         + f" If that makes the goal or a check impossible, call {REPORT_BLOCKED}: don't fake it."
     )
+
+
+def _sandbox_for(agent: str | None, state: RunState) -> str | None:
+    return None if agent and state.settings.agents[agent].command else sandbox(state)
 
 
 def taken_back(paths: Iterable[str]) -> str:
@@ -140,13 +148,6 @@ def plan_comment(comment: str) -> str:
     return f"A person sent the plan back: {comment}\nSubmit a revised plan."
 
 
-def wrap_up(stop: Stop) -> str:
-    return (
-        f"You must stop now, because {EXPLANATIONS[stop.reason]}. Without tools, report what you"
-        " have found or done so far, and what is left to do."
-    )
-
-
 def carry_on(summary: str) -> str:
     return f"You have already worked on this. Carry on from your notes:\n{summary}"
 
@@ -183,7 +184,7 @@ def worker_brief(job: Job, state: RunState, files: str | None, agents: str | Non
         listed and f"Other workers have these subtasks:\n{listed}",
         _notes(state),
         _files(files),
-        sandbox(state),
+        _sandbox_for(job.agent, state),
         _checks(state),
         agents,
         results([state.workers[name] for name in job.after]),
@@ -209,7 +210,8 @@ def follow_up(job: Job, state: RunState) -> str:
 
 def child_brief(job: Job, state: RunState, files: str | None, agents: str | None) -> str:
     goal = f"Your goal: {job.goal}"
-    return _sections(goal, _notes(state), _files(files), sandbox(state), _checks(state), agents)
+    confined = _sandbox_for(job.agent, state)
+    return _sections(goal, _notes(state), _files(files), confined, _checks(state), agents)
 
 
 def planner_brief(
@@ -238,14 +240,16 @@ def closer_brief(state: RunState, longest_partial: int | None) -> str:
     return _sections(_earlier(state), task, _notes(state), found, _output_format(state))
 
 
-def repair_brief(state: RunState, answer: str, reason: str | None, files: str | None) -> str:
+def repair_brief(
+    job: Job, state: RunState, answer: str, reason: str | None, files: str | None
+) -> str:
     """With no `reason`, the answer is sound but an instruction came too late for it."""
     return _sections(
         _earlier(state),
         f"Your goal: {state.task}",
         _notes(state),
         _files(files),
-        sandbox(state),
+        _sandbox_for(job.agent, state),
         bool(state.tried)
         and f"These checks must pass: {', '.join(f'`{each}`' for each in state.tried)}",
         f"An earlier attempt answered:\n{answer}",

@@ -6,7 +6,7 @@ from typing import Literal
 from outlay import events
 from outlay.engine.books.meter import Meter
 from outlay.engine.books.recorder import Recorder
-from outlay.engine.books.stops import Stop
+from outlay.engine.books.stops import Stop, wrap_up_text
 from outlay.engine.books.treasury import refusal
 from outlay.engine.worker import prompts
 from outlay.engine.worker.assignment import Assignment
@@ -97,7 +97,7 @@ class Summaries:
 
     async def wrap_up(self, stop: Stop) -> None:
         """Get the worker's last words, from its whole conversation or else from a digest."""
-        order, state, worker = prompts.wrap_up(stop), self._state, self._worker
+        order, state, worker = wrap_up_text(stop), self._state, self._worker
         texts = [*prompts.unsent(worker), *unreported(state, worker)[-10:], order]
         ways = [functools.partial(self._ask_for_words, texts, "wrap_up", _LAST_WORDS)]
         ways += [functools.partial(self._ask_of_digest, order, size) for size in _DIGEST_SIZES[1:]]

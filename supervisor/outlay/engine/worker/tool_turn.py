@@ -13,6 +13,7 @@ from outlay.engine.books.meter import Meter
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
 from outlay.engine.books.treasury import Treasury
+from outlay.engine.outside.tabs import Tabs
 from outlay.engine.worker import prompts
 from outlay.engine.worker.approval import Approvals
 from outlay.engine.worker.assignment import Assignment
@@ -21,6 +22,7 @@ from outlay.engine.worker.history import Cover, History
 from outlay.engine.worker.own_tools import delegate
 from outlay.engine.worker.process_slot import ProcessSlot, WorkerLost
 from outlay.engine.worker.tool_gate import Cleared, Ruling, ToolGate
+from outlay.engine.worker.toolkit import is_built_in
 from outlay.engine.worker.watchdog import Watchdog
 from outlay.money.quote import Need
 from outlay.state.worker import OpenCall
@@ -45,6 +47,7 @@ class ToolTurn:
         approvals: Approvals,
         history: History,
         fees: Fees,
+        tabs: Tabs,
         meter: Meter,
         treasury: Treasury,
         controls: Controls,
@@ -52,7 +55,7 @@ class ToolTurn:
     ) -> None:
         self._assignment, self._worker = assignment, assignment.worker
         self._slot, self._gate, self._approvals = slot, gate, approvals
-        self._history, self._times_outdated = history, 0
+        self._history, self._tabs, self._times_outdated = history, tabs, 0
         self._meter, self._treasury, self._controls = meter, treasury, controls
         self._recorder, self._emit = recorder, recorder.emit
         self._hosted, self._fees, self._paying_singly = hosted, fees, False
@@ -196,7 +199,10 @@ class ToolTurn:
             await self._recorder.commit(durable=changes)
         for each in batch:
             self._fees.started(each)
-        return await self._watchdog.run(batch, cover.shields)
+        if not any(each.tool.takes_context and not is_built_in(each.tool) for each in batch):
+            return await self._watchdog.run(batch, cover.shields)
+        async with self._tabs.for_tools(self._assignment) as endpoint:
+            return await self._watchdog.run(batch, cover.shields, endpoint)
 
     def _report(self, each: Cleared, result: Envelope, finished: Finished | None) -> None:
         if finished:

@@ -10,7 +10,8 @@ from outlay.engine.worker.workspace_listing import listing
 from outlay.events import encode
 from outlay.guards.permissions import SHELL
 from outlay.snapshots.reach import permissions_of
-from outlay.spec.settings import DEFAULT_TENANT
+from outlay.spec.agents import Agent
+from outlay.spec.settings import DEFAULT_TENANT, Settings
 from outlay.state.run import RunState
 from outlay.state.worker import WorkerState
 from outlay_protocol.messages import Access, Caller, ToolSpec
@@ -27,9 +28,7 @@ class Toolkit:
         self.offered = permissions.offered(state.tools)
         self.has_built_ins = any(map(is_built_in, state.tools))
         self.has_shell = any(is_built_in(tool) and tool.name == SHELL for tool in self.offered)
-        self.for_tenant = self.has_shell and (
-            state.tenant != DEFAULT_TENANT or is_tenants(Path(state.settings.dir))
-        )
+        self.for_tenant = self.has_shell and _is_a_tenants(state.settings, state.tenant)
         if self.for_tenant:
             self.offered = list(map(_always_sandboxed, self.offered))
         unseen = {name: permissions.denied_paths(name) for name in ("list_files", "search_files")}
@@ -44,7 +43,12 @@ class Toolkit:
     def works_on_files(self) -> bool:
         """If not, its workspace is only where the application happens to be."""
         settings = self._state.settings
-        return self.has_built_ins or settings.dir_stated or bool(settings.checks)
+        return (
+            self.has_built_ins
+            or settings.dir_stated
+            or bool(settings.checks)
+            or settings.has_commands
+        )
 
     def given_to(self, worker: WorkerState) -> tuple[dict[str, ToolSpec], dict[str, AnyTool]]:
         """By name: all that it may call, and the tools that run in this process."""
@@ -87,6 +91,23 @@ class Toolkit:
                     own_tools.submit_joint_verdict if jointly else own_tools.submit_verdict,
                 ]
         return own
+
+
+def why_withheld(agent: Agent, settings: Settings, tenant: str) -> str | None:
+    """A command is neither sandboxed nor asked about, so not every run may have one."""
+    if agent.command and settings.autonomy in ("read", "ask"):
+        return f"a command can't keep to the autonomy {settings.autonomy!r}"
+    if (
+        agent.command
+        and _is_a_tenants(settings, tenant)
+        and {tenant, "*"}.isdisjoint(agent.tenants)
+    ):
+        return f"its `tenants` don't include {tenant}"
+    return None
+
+
+def _is_a_tenants(settings: Settings, tenant: str) -> bool:
+    return tenant != DEFAULT_TENANT or is_tenants(Path(settings.dir))
 
 
 def limited_to(worker: WorkerState) -> list[str] | None:

@@ -12,7 +12,7 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.worker.process_slot import ProcessSlot, WorkerLost
 from outlay.engine.worker.tool_gate import Cleared
 from outlay_protocol.envelope import Envelope, decode_envelope
-from outlay_protocol.messages import Finished, Proceed, Shields
+from outlay_protocol.messages import Endpoint, Finished, Proceed, Shields
 from outlay_protocol.text import well_formed
 from outlay_workers.toolbox import Toolbox
 
@@ -26,18 +26,22 @@ class Watchdog:
         self._worker, self._slot, self._hosted, self._report = worker, slot, hosted, report
         self._emit, self._commit = recorder.emit, recorder.commit
         self._clock, self._suspended = recorder.clock, recorder.clock.suspended
+        self._on_other_machines = bool(recorder.state.settings.nats)
 
-    async def run(self, batch: list[Cleared], shields: Shields | None) -> bool:
+    async def run(
+        self, batch: list[Cleared], shields: Shields | None, endpoint: Endpoint | None = None
+    ) -> bool:
         """Returns whether the process lived through it."""
         remote = {each.call.id: each for each in batch if not each.tool.host}
+        proceed = Proceed(list(remote), shields, None if self._on_other_machines else endpoint)
         if len(remote) == len(batch):
-            return await self._watch(remote, shields)
+            return await self._watch(remote, proceed)
         await self._commit(durable=False)
         async with task_group() as hosting:
             for each in batch:
                 if each.tool.host:
-                    hosting.start_soon(self._run_here, each)
-            survived = await self._watch(remote, shields)
+                    hosting.start_soon(self._run_here, each, endpoint)
+            survived = await self._watch(remote, proceed)
         for each in batch:
             if each.tool.host and each.call.result is None:  # It raised a cancellation of its own.
                 self._report(each, cut_short(each.call, "exception", "It cancelled itself."), None)
@@ -49,10 +53,10 @@ class Watchdog:
         self._emit(events.WorkerKilled(self._worker, reason, self._slot.lapsed, preparing))
         return reason
 
-    async def _watch(self, running: dict[str, Cleared], shields: Shields | None) -> bool:
+    async def _watch(self, running: dict[str, Cleared], proceed: Proceed) -> bool:
         began = anyio.current_time() - self._suspended()
         try:
-            await self._slot.send(Proceed(list(running), shields))
+            await self._slot.send(proceed)
             while running:
                 first = min(running.values(), key=lambda each: each.tool.timeout)
                 asleep = self._suspended()
@@ -83,9 +87,9 @@ class Watchdog:
             raise WorkerLost(f"it sent a malformed result: {error}") from error
         self._report(running.pop(message.call_id), result, message)
 
-    async def _run_here(self, each: Cleared) -> None:
+    async def _run_here(self, each: Cleared, endpoint: Endpoint | None) -> None:
         with self._clock.move_on_at(self._clock.now() + each.tool.timeout):
-            finished = await self._hosted.run(each.call.id)
+            finished = await self._hosted.run(each.call.id, endpoint=endpoint)
             return self._report(each, decode_envelope(finished.result), finished)
         return self._report(each, _timed_out(each), None)
 

@@ -37,8 +37,8 @@ export class Run {
   unconfirmed = 0;
   notes = [];
   moves = [];
-  /** What is held for paid tools, by the name of the hold. */
-  fees = new Map();
+  /** The model calls and paid tools that are under way, by the names of their holds. */
+  holds = new Map();
   /** Totals after each change: money, the run's limits, and the top workers' shares. */
   spending = [];
   limits = [];
@@ -164,11 +164,12 @@ export class Run {
     // The cache is renewed in the background, while the worker goes on waiting.
     if (entry.purpose !== "renewal") this.begin(worker, turn.span);
     worker.turns.push(turn);
+    this.holds.set(entry.hold, turn);
     this.charge(entry.time, worker, {}, entry.held);
   }
 
   on_replied(entry, worker) {
-    const turn = worker.turns.at(-1);
+    const turn = this.holds.get(entry.hold);
     Object.assign(turn, { reply: entry, calls: entry.calls });
     turn.span.to ??= entry.time;
     if (!entry.error) worker.outage = null;
@@ -178,12 +179,12 @@ export class Run {
   }
 
   on_held(entry, worker) {
-    this.fees.set(entry.hold, entry);
+    this.holds.set(entry.hold, entry);
     this.charge(entry.time, worker, {}, entry.held);
   }
 
   on_paid({ time, hold, cost, unconfirmed }, worker) {
-    const { tools, held } = this.fees.get(hold);
+    const { tools, held } = this.holds.get(hold);
     this.unconfirmed += unconfirmed;
     this.charge(time, worker, cost, -held);
     const text = `Paid ${dollars(cost.nano_usd ?? 0)} for ${tools.join(", ")}`;
@@ -200,6 +201,7 @@ export class Run {
     const call = worker.calls.get(entry.call);
     call.answer = entry;
     if (call.span) call.span.to ??= entry.time;
+    if (entry.counted) this.charge(entry.time, worker, { tool_calls: 1 }, 0);
   }
 
   on_ended(entry, worker) {

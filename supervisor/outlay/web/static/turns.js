@@ -9,6 +9,7 @@ const PURPOSES = {
   summary: "summary",
   renewal: "keeps the cache",
   probe: "probe",
+  proxied_wrap_up: "wrap-up",
 };
 
 export function sectionName(worker, turn) {

@@ -1,0 +1,117 @@
+"""Carries out `outlay exec`. The terminal is the command's, so Outlay speaks only at the end."""
+
+import contextlib
+import shlex
+import signal
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from outlay import events
+from outlay.cli import launch
+from outlay.cli.foreground import has_terminal, inherited_files, terminal_restored
+from outlay.cli.launch import Flags
+from outlay.cli.nats import nats_in
+from outlay.cli.output import console, counted, dollars, plain, quiet_logs
+from outlay.concurrency import task_group
+from outlay.engine.books.stops import EXPLANATIONS
+from outlay.engine.outside.program import Ended, located, running
+from outlay.engine.outside.tab import Tab
+from outlay.engine.run.outcome import NO_CALL
+from outlay.runtime.intake import NewAccount
+from outlay.runtime.run import Run
+from outlay.runtime.supervisor import Supervisor
+from outlay.spec.settings import ACCOUNT_OPTIONS, DEFAULT_TENANT
+from outlay_protocol.budget import Budget
+from outlay_protocol.result import Result
+from outlay_protocol.text import shorten, well_formed
+
+_STOPPED = 3
+_LONGEST_NAME = 10_000
+
+
+def execute(flags: Flags) -> int:
+    folder = str(Path.cwd())
+    command, budget = located(flags["command"], folder), Budget(**launch.limits_in(flags))
+    given = launch.options_in(flags | {"instructions": None, "dir": folder})
+    options: Any = {name: value for name, value in given.items() if name in ACCOUNT_OPTIONS}
+    name = shorten(well_formed(shlex.join(flags["command"])), _LONGEST_NAME)
+    asked = NewAccount(name, budget, flags["tenant"] or DEFAULT_TENANT, options)
+    nats = nats_in(flags)
+    supervisor = Supervisor(nats=nats) if nats else Supervisor(isolation="task")
+    quiet_logs()
+    return anyio.run(_Execution(command, folder, supervisor).carry_out, asked)
+
+
+class _Execution:
+    def __init__(self, command: list[str], folder: str, supervisor: Supervisor) -> None:
+        self._command, self._folder, self._supervisor = command, folder, supervisor
+        self._files = inherited_files()
+        self._has_begun = False
+        self._status: int | None = None
+        """The command's, unless Outlay stopped it."""
+        self._signal = 0
+
+    async def carry_out(self, asked: NewAccount) -> int:
+        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        heard = signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)
+        async with self._supervisor:
+            with anyio.open_signal_receiver(*heard) as signals:
+                run = await self._supervisor.dispatcher.host(asked, self._run_command)
+                async with task_group() as group:
+                    group.start_soon(self._heed, signals, run)
+                    group.start_soon(self._tell_of_a_wait, run)
+                    result = await run.result()
+                    group.cancel_scope.cancel()
+        self._sum_up(run, result)
+        if self._signal:
+            return 128 + self._signal
+        return _STOPPED if self._status is None else self._status
+
+    async def _run_command(self, tab: Tab) -> Ended:
+        proxy, self._has_begun = self._supervisor.dispatcher.intake.services.proxy, True
+        how = dict.fromkeys(["stdin", "stdout", "stderr"]) | {"pass_fds": self._files}
+        with terminal_restored():
+            async with running(self._command, self._folder, tab, proxy, **how) as process:
+                status = await process.wait()
+        self._status = None if tab.stopping.why_short else status
+        return Ended(status)
+
+    async def _heed(self, signals: AsyncIterator[signal.Signals], run: Run) -> None:
+        async for number in signals:
+            # What is typed reaches the command as well, which may have its own use for it.
+            typed = number in (signal.SIGINT, signal.SIGQUIT) and has_terminal()
+            if not (typed and self._has_begun):
+                self._signal = number
+                run.cancel()
+
+    async def _tell_of_a_wait(self, run: Run) -> None:
+        async with contextlib.aclosing(run.events()) as history:
+            async for event in history:
+                if self._has_begun:
+                    return
+                if isinstance(event, events.Waiting):
+                    _say("Waiting for another run's command in this folder.")
+
+    def _sum_up(self, run: Run, result: Result) -> None:
+        spent, state = result.spent, run.state
+        unsure = f" ({dollars(spent.unconfirmed_usd)} unconfirmed)" if spent.unconfirmed_usd else ""
+        said = [
+            f"{dollars(spent.usd)}{unsure} of ${state.budget.usd:g}"
+            f" in {counted(spent.steps, 'call')}, as run {run.id}."
+        ]
+        if self._status is None:
+            said += [f"Stopped because {EXPLANATIONS[result.stop_reason]}.", result.error or ""]
+        if changed := result.changed_files:
+            said.append(f"It changed {counted(len(changed), 'file')}: see `outlay diff`.")
+        if state.uncovered:
+            said.append(f"{state.uncovered} What it changed can't be undone.")
+        _say(" ".join(filter(None, said)))
+        if self._status is not None and not any(w.turns for w in state.workers.values()):
+            _say(f"WARNING: {NO_CALL}", "bold red")
+
+
+def _say(text: str, style: str = "") -> None:
+    console(stderr=True).print(plain(f"outlay: {text}", style), soft_wrap=True)

@@ -1,0 +1,55 @@
+"""Turns a program's request into its last, which asks for words in place of more work."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from outlay.engine.books.stops import Stop, wrap_up_text
+from outlay.engine.outside.dialogues import result_text
+from outlay.engine.outside.request import OutsideRequest, blocks_in
+from outlay.model.blocks import Block, text_blocks
+from outlay_protocol.text import one_line
+
+EXCERPTS = (24_000, 6_000, 1_500)
+"""In characters."""
+
+
+def in_full(request: OutsideRequest, stop: Stop) -> OutsideRequest:
+    """The conversation only grows, since models refuse an edited one."""
+    messages, told = request.messages, text_blocks([wrap_up_text(stop)])
+    # A system message must stay last, and a prefill too.
+    for index in reversed(range(len(messages))):
+        if (message := messages[index])["role"] == "user":
+            messages[index] = message | {"content": blocks_in(message["content"]) + told}
+            break
+    return request.with_fields(messages=messages, tool_choice={"type": "none"})
+
+
+def from_excerpts(request: OutsideRequest, stop: Stop) -> Iterator[OutsideRequest]:
+    """Ever shorter, for when the whole conversation can't be paid for once more."""
+    first, *later = (blocks_in(m["content"]) for m in request.messages if m["role"] != "system")
+    task = "\n".join(str(block["text"]) for block in first if "text" in block)
+    for most in EXCERPTS:
+        room, lines = most * 2 // 3, list[str]()
+        for block in reversed([block for blocks in later for block in blocks]):
+            if (line := one_line(_told(block), most // 6)) and (room := room - len(line)) < 0:
+                break
+            lines += [line] * bool(line)
+        # Programs put their own notes before what the person asked.
+        excerpt = f"You were asked:\n{task[-most // 3 :]}\n\nThe end of your work so far:"
+        text = "\n".join([excerpt, *reversed(lines), "", wrap_up_text(stop)])
+        yield request.with_fields(
+            messages=[{"role": "user", "content": text}],
+            **dict.fromkeys(["system", "tools", "tool_choice", "cache_control"]),
+        )
+
+
+def _told(block: Block) -> str:
+    match block.get("type"):
+        case "text":
+            return str(block.get("text"))
+        case "tool_use":
+            return f"> {block.get('name')} {msgspec.json.encode(block.get('input')).decode()}"
+        case "tool_result":
+            return f"< {result_text(block)}"
+    return ""

@@ -1,0 +1,1 @@
+"""Serves the Messages API to outside programs."""
