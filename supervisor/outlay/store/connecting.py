@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from outlay.errors import JournalError
+from outlay.store import charges, earlier_charges
 from outlay.store.schema import MIGRATIONS, SAME_TABLES_SINCE
 
 _BUSY_SECONDS = 30
@@ -41,16 +42,21 @@ def _open(path: Path | None, *, alone: bool) -> sqlite3.Connection:
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA foreign_keys = ON")
         (version,) = connection.execute("PRAGMA user_version").fetchone()
-        readable = alone and SAME_TABLES_SINCE <= version < len(MIGRATIONS)
-        if version != len(MIGRATIONS) and not readable:
-            _migrate(connection, path)
+        # Before the lock: this reads every event, and after a damaged page no write would succeed.
+        earlier = earlier_charges.recover(connection) if version == 1 else []
+        if alone and SAME_TABLES_SINCE <= version < len(MIGRATIONS):
+            _migrate_in_memory(connection, version, earlier)
+        elif version != len(MIGRATIONS):
+            _migrate(connection, path, earlier)
     except BaseException:
         connection.close()
         raise
     return connection
 
 
-def _migrate(connection: sqlite3.Connection, path: Path | None) -> None:
+def _migrate(
+    connection: sqlite3.Connection, path: Path | None, earlier: list[charges.Charge]
+) -> None:
     connection.execute("BEGIN IMMEDIATE")
     with connection:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
@@ -63,6 +69,17 @@ def _migrate(connection: sqlite3.Connection, path: Path | None) -> None:
             for statement in script.split(";"):
                 connection.execute(statement)
             connection.execute(f"PRAGMA user_version = {number}")
+        if version == 1:  # Or another process has migrated it meanwhile.
+            charges.add(connection, *earlier)
+
+
+def _migrate_in_memory(
+    connection: sqlite3.Connection, version: int, earlier: list[charges.Charge]
+) -> None:
+    connection.execute("PRAGMA temp_store = MEMORY")
+    for script in MIGRATIONS[version:]:
+        connection.executescript(script.replace("CREATE TABLE", "CREATE TEMP TABLE"))
+    charges.add(connection, *earlier)
 
 
 def _use_wal(connection: sqlite3.Connection) -> None:

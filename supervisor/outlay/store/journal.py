@@ -3,8 +3,9 @@
 import sqlite3
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,10 +15,11 @@ from typing_extensions import TypeForm
 from outlay.errors import Conflict, JournalError, UnknownRun
 from outlay.events import AnyEvent, RunStarted, decode
 from outlay.model.redaction import Redactor
+from outlay.money.bill import Grouping, UsageRow, first_day, groupings
 from outlay.snapshots.archive import Snapshots
 from outlay.spec.outputs import saved_type
 from outlay.state.run import RunState
-from outlay.store import pruning, tenant_limits
+from outlay.store import charges, pruning, tenant_limits
 from outlay.store.database import Database
 from outlay.store.mail import Mail
 from outlay.store.owners import Owners, disown
@@ -204,6 +206,23 @@ class Journal:
         if unended and not await self.page(run_id, state.seq):
             raise _damaged(run_id, f"Event {state.seq + 1}", "it is missing")
         return state
+
+    async def usage(
+        self,
+        *,
+        by: Grouping | Iterable[Grouping] = (),
+        since: date | str | None = None,
+        tenant: str | None = None,
+    ) -> list[UsageRow]:
+        """What has been spent, in the order of `by`: by tenant, model and UTC day unless stated."""
+        asked = groupings(by), first_day(since), tenant
+
+        def select(connection: sqlite3.Connection) -> list[UsageRow]:
+            if tenant is not None:  # So that a slip of the pen isn't taken for an empty bill.
+                tenant_limits.find(connection, tenant)
+            return charges.bill(connection, *asked)
+
+        return await self._owners.after_burying(select)
 
     async def prune(self, older_than: float) -> int:
         """Forget the runs that have been still for this many seconds. Tenants' spend stays."""

@@ -66,7 +66,7 @@ class RunLog:
             if newest.fetchone() != (last - len(batch),):  # Going on would leave a hole.
                 raise self.failure or JournalError("The journal has lost some of the run's events.")
             for name in unwanted:
-                holds.settle(connection, self._run, name, 0)
+                holds.release(connection, self._run, name)
             insert_events(connection, self._run, self._tenant, batch)
             self.tenant_is_capped, warning = tenant_limits.standing(connection, self._tenant)
             self.tenant_warning = warning or self.tenant_warning
@@ -98,7 +98,7 @@ def _derive(connection: sqlite3.Connection, run: str, tenant: str, event: events
         case events.ModelCalled() | events.FeeHeld():
             holds.place(connection, tenant, run, str(event.seq), event.held.nano_usd, sent=True)
         case events.ModelReplied() | events.FeePaid():
-            holds.settle(connection, run, str(event.hold), event.cost.nano_usd)
+            holds.settle(connection, run, event)
         case events.ApprovalRequested(request=request):
             connection.execute(
                 "INSERT INTO approvals (id, run, expires, request) VALUES (?, ?, ?, ?)",

@@ -73,9 +73,21 @@ MIGRATIONS = [
         revoked INTEGER NOT NULL DEFAULT 0
     );
     """,
-    # The tables stay. Events have new kinds and fields, which an older Outlay can't read.
-    "",
+    # Events have new kinds and fields, which an older Outlay can't read. The older tables stay as
+    # they are, for any of its processes that is still running.
+    """
+    CREATE TABLE charges (
+        tenant TEXT NOT NULL,
+        day TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        model TEXT NOT NULL,
+        nano_usd BIGINT NOT NULL,
+        unconfirmed BIGINT NOT NULL,
+        PRIMARY KEY (tenant, day, kind, model)
+    ) WITHOUT ROWID;
+    """,
 ]
 
 SAME_TABLES_SINCE = 1
-"""A journal of this format or later can be read even if there is no room to migrate it."""
+"""Later formats only add tables. So with no room to migrate a journal of this format or later, it
+can still be read and pruned, with those tables in memory."""

@@ -13,6 +13,7 @@ import anyio.to_thread
 import pytest
 
 from outlay import BUILTIN_TOOLS, Budget, JournalError
+from outlay.store.pruning import keep_room
 from outlay.testing import ScriptedModel, call
 from support.programs import require
 from support.rig import job, run, supervising
@@ -91,8 +92,12 @@ def test_a_journal_of_format_1_is_read_with_no_room_to_migrate_it():
     journal_path().parent.mkdir(parents=True)
     shutil.copy(Path(__file__).parents[2] / "fixtures/journal-1.db", journal_path())
     execute("PRAGMA journal_mode = WAL")
-    ((code, output),) = on_a_full_disk(["runs", "--json"])
-    assert (code, len(json.loads(output))) == (0, 4)
+    keep_room(journal_path())
+    commands = ["runs", "--json"], ["usage", "--tenant", "acme", "--json"]
+    ran = on_a_full_disk(*commands, ["prune", "--older-than", "0s"])
+    assert [code for code, _ in ran] == [0, 0, 0], ran
+    runs, [row] = (json.loads(output) for _, output in ran[:2])
+    assert (len(runs), row["model"], row["usd"]) == (4, "claude-sonnet-5-6", 0.0618622)
 
 
 @pytest.mark.parametrize(

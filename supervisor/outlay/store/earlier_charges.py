@@ -1,0 +1,57 @@
+"""Works out, from the events that are left, what a journal of format 1 spent its money on."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from outlay import events
+from outlay.store.charges import Charge, charge_for, money_event
+
+
+def recover(connection: sqlite3.Connection) -> list[Charge]:
+    """One for each tenant, day and model, and never more than `spend` has for that day."""
+    spend = connection.execute("SELECT tenant, day, nano_usd FROM spend")
+    unexplained = {(tenant, day): spent for tenant, day, spent in spend}
+    sums: dict[Charge, tuple[int, int]] = {}
+    runs = connection.execute("SELECT id, tenant, spent_nano_usd FROM runs").fetchall()
+    for run, tenant, spent in runs:
+        for call, cost, unconfirmed in _paid_calls(connection, run, spent):
+            day = _day_of(call)
+            # It may not fit if it is damaged, or if its hold was stored across midnight.
+            if 0 <= unconfirmed <= cost <= unexplained.get((tenant, day), 0) and cost:
+                unexplained[tenant, day] -= cost
+                subject = charge_for(call, tenant, day, 0, 0)
+                cost_so_far, unconfirmed_so_far = sums.get(subject, (0, 0))
+                sums[subject] = cost_so_far + cost, unconfirmed_so_far + unconfirmed
+    return [
+        subject._replace(nano_usd=cost, unconfirmed=unconfirmed)
+        for subject, (cost, unconfirmed) in sums.items()
+    ]
+
+
+def _paid_calls(
+    connection: sqlite3.Connection, run: str, spent: int
+) -> Iterator[tuple[events.Held, int, int]]:
+    """Each with its cost, and the part of that which is unconfirmed."""
+    unanswered: dict[int, events.Held] = {}
+    query = "SELECT seq, CAST(body AS BLOB) FROM events WHERE run = ? ORDER BY seq"
+    with contextlib.suppress(sqlite3.DatabaseError):  # A damaged page hides the run's later events.
+        for seq, body in connection.execute(query, (run,)):
+            event = money_event(body)
+            if isinstance(event, events.Held):
+                unanswered[seq] = event
+            elif event and (call := unanswered.pop(event.hold, None)):
+                spent -= event.cost.nano_usd
+                yield call, event.cost.nano_usd, event.unconfirmed
+    # Then a crash abandoned them. Otherwise they are still held, or their replies are damaged.
+    if spent == sum(call.held.nano_usd for call in unanswered.values()):
+        for call in unanswered.values():
+            yield call, call.held.nano_usd, call.held.nano_usd
+
+
+def _day_of(call: events.Held) -> str:
+    try:
+        return datetime.fromtimestamp(call.at, UTC).date().isoformat()
+    except (OverflowError, OSError, ValueError):
+        return ""
