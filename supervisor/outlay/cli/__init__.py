@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from outlay.cli import people, records, report, runs, serve, tenants, worker
+from outlay.cli import people, records, report, runs, serve, tenants, usage, worker
 from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.text import one_line, printable
 
@@ -17,7 +17,7 @@ def outlay() -> None:
     """Run LLM agents under a budget that the bill never passes."""
 
 
-for _module in (runs, records, report, people, tenants, serve, worker):
+for _module in (runs, records, report, people, tenants, usage, serve, worker):
     for _command in _module.COMMANDS:
         outlay.add_command(_command)
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from outlay.money.bill import GROUPINGS
 from outlay.spec.approvals import ApprovalRequest
 from outlay.spec.commands import LONGEST_TEXT
 from outlay.store.journal import RunRecord
@@ -87,6 +88,22 @@ class StreamOptions(Strict, frozen=True):
     text: Annotated[
         bool, Meta(description="Also send the answer as `text` and `text_withdrawn` events.")
     ] = False
+
+
+class UsageQuery(Strict, frozen=True):
+    by: Annotated[
+        list[Annotated[str, Meta(extra_json_schema={"enum": list(GROUPINGS)})]],
+        Meta(description="Repeated, or with commas. Unless stated: tenant, model and day."),
+    ] = []
+    since: (
+        Annotated[str, Meta(description="The first UTC day.", extra_json_schema={"format": "date"})]
+        | None
+    ) = None
+    format: Literal["json", "csv"] | None = None
+
+
+class FormatHeaders(msgspec.Struct, frozen=True):
+    accept: str = msgspec.field(default="", name="Accept")
 
 
 class StartHeaders(msgspec.Struct, frozen=True):

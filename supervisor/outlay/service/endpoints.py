@@ -15,9 +15,11 @@ from starlette.responses import Response
 
 from outlay import events, web
 from outlay.errors import Busy, Conflict, UnknownRun
+from outlay.money import bill, bill_text
 from outlay.money.caps import Tenant
 from outlay.service import bodies
 from outlay.service.bodies import RunDetail
+from outlay.service.csv_response import Csv
 from outlay.service.frames import UNENDED, relay
 from outlay.service.limits import within
 from outlay.service.operations import Caller, Operations, Service
@@ -163,6 +165,20 @@ async def decide(
 async def get_tenant(service: Service, caller: Caller) -> Tenant:
     """Get the tenant's limits, and its spend in the current day or month."""
     return await (service.supervisor.shared_tenants or service.journal.tenants).get(caller.tenant)
+
+
+@OPERATIONS.add("GET", "/usage")
+async def get_usage(
+    service: Service, caller: Caller, query: bodies.UsageQuery, headers: bodies.FormatHeaders
+) -> list[bill.UsageRow] | Csv:
+    """Get what the tenant has spent, pruned runs included."""
+    with _blaming("by"):
+        by = bill.groupings(query.by)
+    with _blaming("since"):
+        since = bill.first_day(query.since)
+    rows = await service.journal.usage(by=by, since=since, tenant=caller.tenant)
+    as_csv = query.format == "csv" if query.format else Csv.is_first_in(headers.accept)
+    return Csv(bill_text.as_csv(rows, by)) if as_csv else rows
 
 
 @OPERATIONS.add("GET", "/health")

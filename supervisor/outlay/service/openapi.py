@@ -4,11 +4,12 @@ import importlib.metadata
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from outlay.service.bodies import Problem
+from outlay.service.csv_response import Csv
 from outlay.service.operations import Operation
 from outlay.service.reading import LARGEST_BODY, LARGEST_UPLOAD
 from outlay.service.streams import EventStream
@@ -62,6 +63,8 @@ def _describe(operation: Operation, schema_of: Callable[[Any], Json]) -> Json:
     def content(kind: Any) -> Json:
         if kind is EventStream:
             return {EventStream.media_type: {}}
+        if Csv in get_args(kind):
+            return content(get_args(kind)[0]) | {Csv.media_type: {}}
         return {"application/json": {"schema": schema_of(kind)}}
 
     implied = (status for name in operation.takes for status in _FOLLOW_FROM.get(name, ()))

@@ -1,9 +1,10 @@
 """Turns the parts of a request into validated structs, or says which field is wrong."""
 
 import codecs
+import functools
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin, get_type_hints
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -46,12 +47,23 @@ async def read_body(request: Request, kind: type[S]) -> S:
 
 
 def read_query(request: Request, kind: type[S]) -> S:
-    return _converted(_given(request.query_params), kind, strict=False)
+    """A list may be given by repeating its name, or with commas."""
+    query = request.query_params
+    lists = {
+        name: [item.strip() for value in query.getlist(name) for item in value.split(",") if item]
+        for name in _lists_in(kind)
+    }
+    return _converted(_given(query) | lists, kind, strict=False)
 
 
 def read_headers(request: Request, kind: type[S]) -> S:
     names = (name for name in kind.__struct_encode_fields__ if name in request.headers)
     return _converted(_given({name: request.headers[name] for name in names}), kind, strict=False)
+
+
+@functools.cache
+def _lists_in(kind: type[msgspec.Struct]) -> list[str]:
+    return [name for name, hint in get_type_hints(kind).items() if get_origin(hint) is list]
 
 
 def _given(values: Mapping[str, str]) -> dict[str, str]:
