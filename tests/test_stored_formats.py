@@ -22,6 +22,7 @@ from outlay.store.schema import MIGRATIONS
 from outlay.testing import Reply, ScriptedModel, call
 from outlay_protocol.messages import FileChange
 from outlay_workers.contract import Preview
+from support.outside import converse
 from support.rig import by_part, part, picture, supervising, until
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -105,6 +106,12 @@ async def chat(journal):
         await supervisor.run("And again.", follows=first.run_id)
 
 
+async def own_loop(supervisor):
+    async with supervisor.account(name="Count to one.") as account:
+        look = {"name": "look", "input_schema": {"type": "object"}}
+        await converse(account.client, "Count.", tools=[look], most=2)
+
+
 async def write(path):
     # A folder that every machine has, and that is too large to snapshot once the limit is low.
     options = {"journal": path.with_suffix(".live"), "dir": "/usr/sbin", "approval_timeout": 10**9}
@@ -130,6 +137,7 @@ async def write(path):
             supervisor.journal, whole.id, events.Changed([gone], ["b"]), events.Undone([gone.path])
         )
         await chat(path.with_suffix(".live"))
+        await own_loop(supervisor)
         await supervisor.run("Ask first.")
         idle = [Subtask(name, "Rest.", after=["count"]) for name in "xyz"]
         plan = Plan([Subtask("count", "Count."), *idle])
@@ -168,6 +176,8 @@ async def test_it_opens_whole_and_its_runs_carry_on(version, tmp_path, monkeypat
         assert (span.before, span.after) == (version_of(b"old\r\n"), version_of(b"\xffnew"))
         acme = await journal.tenants.get("acme")
         assert state.ledger.run.spent.usd == result.spent.usd == acme.spent_usd > 0
+        billed = await journal.usage(by="model", tenant="acme")
+        assert [(row.model, row.usd) for row in billed] == [("claude-sonnet-5-6", acme.spent_usd)]
         assert (result.verified, acme.usd, len(await journal.tokens.list())) == (True, 50, 1)
 
         async with supervising(model(), tools(), journal=journal) as supervisor:

@@ -1,7 +1,7 @@
 """What each tenant's spend of a day was for.
 
 `spend`, which caps count, stays the authority. Whatever of it `charges` doesn't explain is of the
-kind `unknown`, so the bill adds up even while a process of format 1 writes to `spend` alone.
+kind `unknown`, so the bill adds up even while an older process writes to `spend` alone.
 """
 
 import sqlite3

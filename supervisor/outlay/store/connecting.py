@@ -8,7 +8,7 @@ from pathlib import Path
 
 from outlay.errors import JournalError
 from outlay.store import charges, earlier_charges
-from outlay.store.schema import MIGRATIONS, SAME_TABLES_SINCE
+from outlay.store.schema import MIGRATIONS, SAME_TABLES_SINCE, WITHOUT_CHARGES
 
 _BUSY_SECONDS = 30
 
@@ -43,7 +43,7 @@ def _open(path: Path | None, *, alone: bool) -> sqlite3.Connection:
         connection.execute("PRAGMA foreign_keys = ON")
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         # Before the lock: this reads every event, and after a damaged page no write would succeed.
-        earlier = earlier_charges.recover(connection) if version == 1 else []
+        earlier = earlier_charges.recover(connection) if version in WITHOUT_CHARGES else []
         if alone and SAME_TABLES_SINCE <= version < len(MIGRATIONS):
             _migrate_in_memory(connection, version, earlier)
         elif version != len(MIGRATIONS):
@@ -69,7 +69,7 @@ def _migrate(
             for statement in script.split(";"):
                 connection.execute(statement)
             connection.execute(f"PRAGMA user_version = {number}")
-        if version == 1:  # Or another process has migrated it meanwhile.
+        if version in WITHOUT_CHARGES:  # Or another process has migrated it meanwhile.
             charges.add(connection, *earlier)
 
 

@@ -1,4 +1,4 @@
-"""Works out, from the events that are left, what a journal of format 1 spent its money on."""
+"""Works out, from the events that are left, what an older journal spent its money on."""
 
 import contextlib
 import sqlite3

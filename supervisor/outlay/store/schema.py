@@ -73,8 +73,9 @@ MIGRATIONS = [
         revoked INTEGER NOT NULL DEFAULT 0
     );
     """,
-    # Events have new kinds and fields, which an older Outlay can't read. The older tables stay as
-    # they are, for any of its processes that is still running.
+    # The tables stay. Events have new kinds and fields, which an older Outlay can't read.
+    "",
+    # The older tables stay as they are, for any older process that is still running.
     """
     CREATE TABLE charges (
         tenant TEXT NOT NULL,
@@ -88,6 +89,7 @@ MIGRATIONS = [
     """,
 ]
 
+WITHOUT_CHARGES = (1, 2)
 SAME_TABLES_SINCE = 1
 """Later formats only add tables. So with no room to migrate a journal of this format or later, it
 can still be read and pruned, with those tables in memory."""

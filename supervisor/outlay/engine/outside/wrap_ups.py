@@ -37,9 +37,9 @@ def from_excerpts(request: OutsideRequest, stop: Stop) -> Iterator[OutsideReques
             lines += [line] * bool(line)
         # Programs put their own notes before what the person asked.
         excerpt = f"You were asked:\n{task[-most // 3 :]}\n\nThe end of your work so far:"
-        text = "\n".join([excerpt, *reversed(lines), "", wrap_up_text(stop)])
+        told = text_blocks(["\n".join([excerpt, *reversed(lines)]), wrap_up_text(stop)])
         yield request.with_fields(
-            messages=[{"role": "user", "content": text}],
+            messages=[{"role": "user", "content": told}],
             **dict.fromkeys(["system", "tools", "tool_choice", "cache_control"]),
         )
 
