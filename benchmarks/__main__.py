@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import comparisons, outlay_only
+from benchmarks import comparisons, outlay_only, proxy
 from benchmarks.bench import NAMES, Bench
 from benchmarks.report import print_table, print_targets
 
@@ -28,16 +28,17 @@ OUTLAY_ONLY = {
     "unspent": outlay_only.unspent,
     "startup": outlay_only.startup,
 }
+SECTIONS = (*COMPARISONS, *OUTLAY_ONLY, "proxy")
 _OPEN_FILES = 8_192
 
 
 @click.command()
-@click.argument("sections", nargs=-1, type=click.Choice([*COMPARISONS, *OUTLAY_ONLY]))
+@click.argument("sections", nargs=-1, type=click.Choice(SECTIONS))
 @click.option("--only", multiple=True, type=click.Choice(list(NAMES)), help="A contender to run.")
 @click.option("--quick", is_flag=True, help="Shrink the work, to check that everything runs.")
 def main(sections: tuple[str, ...], only: tuple[str, ...], quick: bool) -> None:
     """Measure Outlay and its peers, and print Markdown tables. By default, run everything."""
-    chosen = sections or (*COMPARISONS, *OUTLAY_ONLY)
+    chosen = sections or SECTIONS
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard)), hard))
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
@@ -54,6 +55,9 @@ def main(sections: tuple[str, ...], only: tuple[str, ...], quick: bool) -> None:
             if name in COMPARISONS:
                 print(f"{name}:", file=sys.stderr)
                 targets += COMPARISONS[name](bench)
+            elif name == "proxy":
+                with bench.noting_failure(name):
+                    proxy.measure(bench)
             elif "outlay" in bench.contenders:
                 with bench.noting_failure(name):
                     rows += OUTLAY_ONLY[name](bench)

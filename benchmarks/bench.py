@@ -151,16 +151,14 @@ def _python_for(name: str) -> list[str]:
         return [sys.executable]
     # It needs older OpenTelemetry and MCP packages than Outlay, so it can't share an environment.
     shared = [f"{package}=={version(package)}" for package in ("anthropic", "msgspec", "psutil")]
-    packages = [f"--with={package}" for package in ("strands-agents[anthropic]==1.70.0", *shared)]
+    return [*apart_with("strands-agents[anthropic]==1.70.0", *shared), "python"]
+
+
+def apart_with(*packages: str) -> list[str]:
+    """The start of a command that runs in an environment of its own."""
     alone = ["--quiet", "--isolated", "--no-project", "--compile-bytecode"]
-    return [
-        os.environ.get("UV", "uv"),
-        "run",
-        *alone,
-        f"--python={sys.executable}",
-        *packages,
-        "python",
-    ]
+    wanted = (f"--with={package}" for package in packages)
+    return [os.environ.get("UV", "uv"), "run", *alone, f"--python={sys.executable}", *wanted]
 
 
 def _checked(trial: Trial, measured: Measured) -> Measured:

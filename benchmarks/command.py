@@ -44,12 +44,12 @@ def cpu_seconds(bench: Bench, steps: int) -> float:
             for step, _ in enumerate(results, 1):
                 if step in (1, steps):
                     time.sleep(_PAUSE / 3 * (step == steps))
-                    readings.append(_tree_seconds(psutil.Process(run.pid)))
+                    readings.append(tree_seconds(psutil.Process(run.pid)))
     if run.returncode or len(readings) != 2:
         raise Failed(f"the command exited with {run.returncode}")
     return readings[1] - readings[0]
 
 
-def _tree_seconds(root: psutil.Process) -> float:
+def tree_seconds(root: psutil.Process) -> float:
     own = sum(root.cpu_times()[:2])  # First, since finding the others takes a while.
     return own + sum(sum(each.cpu_times()[:2]) for each in root.children(recursive=True))

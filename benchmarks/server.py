@@ -52,7 +52,7 @@ class Jobs:
         self.tally.finished = len(self._finished)
         if job.name in self._hung_at:
             self.tally.hung_seconds.append(time.monotonic() - self._hung_at.pop(job.name))
-        return Reply(FINISHED)
+        return Reply(FINISHED, delay=job.pings)
 
 
 def _plan(job: Job) -> Reply:

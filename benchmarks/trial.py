@@ -38,6 +38,8 @@ class Job(msgspec.Struct, frozen=True, omit_defaults=True):
     """Connections cut before each reply that arrives."""
     hangs: bool = False
     """Whether the first call is to a tool that never returns."""
+    pings: int = 0
+    """Seconds for which the answer's stream stays open."""
     parts: str = ""
     """The steps of each job that this one hands on, such as "40+2+2"."""
 
