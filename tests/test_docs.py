@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import click
@@ -64,7 +65,9 @@ def test_plans_load(text, tmp_path):
 
 
 @pytest.mark.parametrize("text", blocks("toml"))
-def test_defaults_load(text, outlay):
+def test_defaults_load(text, outlay, tmp_path, monkeypatch):
+    (tmp_path / "claude").symlink_to(shutil.which("true"))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     outlay.serve(ScriptedModel())
     (outlay.workspace / "outlay.toml").write_text(text)
     assert outlay("run", "Do it.", "--config", "outlay.toml").code == 0
