@@ -8,6 +8,7 @@ from typing import Any
 
 import aiohttp
 import anthropic
+import anyio
 import httpx2
 
 from outlay.model.abilities import Abilities
@@ -36,6 +37,7 @@ class Gateway:
         self._tariffs: dict[tuple[str, Price | None], Tariff] = {}
         self._priced_at = 0
         self._abilities: dict[str, Abilities] = {}
+        self._in_flight, self._turnstile = 0, anyio.Lock()
         self.outages: defaultdict[str, Outage] = defaultdict(Outage)
         """By model, since a rate limit or an overload is one model's."""
 
@@ -76,6 +78,7 @@ class Gateway:
     async def send(self, body: bytes, reply: Reply, silence: float) -> None:
         """Fill in `reply`. If this is cancelled, `reply` holds what was known by then."""
         await self._attempt(self._route.send(body, reply, silence), reply, silence)
+        await self._leave_in_single_file()
 
     async def relay(self, passing: Passing, outlet: Outlet, reply: Reply, silence: float) -> None:
         """As `send`, for another program's request, whose response goes to `outlet`."""
@@ -83,6 +86,7 @@ class Gateway:
 
     async def _attempt(self, sending: Awaitable[None], reply: Reply, silence: float) -> None:
         reply.billable = True
+        self._in_flight += 1
         try:
             await sending
         except anthropic.APIStatusError as error:
@@ -96,6 +100,7 @@ class Gateway:
             if not reply.over:
                 reply.failure = Failure(f"The server's reply can't be read: {error!r}", "passing")
         finally:
+            self._in_flight -= 1
             reply.finish()
         if not (reply.complete or reply.failure or reply.repeats):
             reply.failure = Failure("The stream ended before the reply did.", "passing")
@@ -103,6 +108,16 @@ class Gateway:
             # Masked before it is cut, since half a key would no longer be known.
             message = well_formed(one_line(self._redactor.text(reply.failure.message), 500))
             reply.failure = dataclasses.replace(reply.failure, message=message)
+
+    async def _leave_in_single_file(self) -> None:
+        """Let one reply go on at each trip round the event loop.
+
+        Replies that came together would otherwise take each step of their next turn together. No
+        request would leave until all were ready to, and the process would then have nothing to do.
+        """
+        if self._in_flight or self._turnstile.locked():
+            async with self._turnstile:
+                pass
 
     def _broken(self, error: Exception, reply: Reply, silence: float) -> Failure:
         cause = error.__cause__ if isinstance(error, anthropic.APIError) else error

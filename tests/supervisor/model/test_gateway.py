@@ -1,4 +1,5 @@
 import anyio
+import anyio.lowlevel
 import pytest
 
 from outlay import Budget, Supervisor, UsageError
@@ -223,3 +224,15 @@ async def test_history_is_held_for_even_if_the_server_never_counts_it():
     _, history = await run_with_events(model, Budget(usd=50, steps=12))
     for hold, request in zip(of_type(history, "model_called"), model.requests, strict=True):
         assert hold.held.tokens - hold.max_tokens >= 15_000 * len(request.results)
+
+
+async def test_replies_that_come_together_go_on_one_at_a_time():
+    model, crowd = ScriptedModel({"Do": job(1)}, latency=1), 100
+    async with supervising(model, max_runs=crowd, max_workers=crowd) as supervisor:
+        runs = [await supervisor.start("Do it", Budget(usd=1)) for _ in range(crowd)]
+        accounts = [each.state.ledger.run for each in runs]
+        await anyio.sleep(1)
+        while not any(account.spent.tool_calls for account in accounts):
+            await anyio.lowlevel.checkpoint()
+        assert sum(account.spent.steps for account in accounts) < crowd / 2
+        assert {ended(await each.result()) for each in runs} == {("completed", "done")}
