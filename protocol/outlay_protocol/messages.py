@@ -169,8 +169,8 @@ class Proceed(Message, frozen=True):
     call_ids: list[str]
     shields: Shields | None = None
     """Given once the workspace has been snapshotted for this call."""
-    endpoint: Endpoint | None = None
-    """For these calls alone, if any of their tools could ask for a client."""
+    endpoints: dict[str, Endpoint] = {}
+    """By call, for those whose tools could ask for a client."""
 
 
 class Dismiss(Message, frozen=True):

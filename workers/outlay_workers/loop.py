@@ -54,7 +54,7 @@ async def work(line: Line, toolbox: Toolbox) -> ToWorker:
     """Work on one assignment. Returns the message that ended it."""
 
     async def run(ruling: Proceed, call_id: str) -> None:
-        await line.tell(await toolbox.run(call_id, ruling.shields, ruling.endpoint))
+        await line.tell(await toolbox.run(call_id, ruling.shields, ruling.endpoints.get(call_id)))
 
     while isinstance(order := await line.ask(Think()), Act):
         for batch in _batches(order.calls):

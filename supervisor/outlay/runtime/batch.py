@@ -62,7 +62,7 @@ class Batch:
             name: off for name, off in _SMALL_TASK.items() if name not in self._intake.options
         }
         self._options = cast(Options, defaults | dict(options))
-        self._settings, self._code, self._limits = self._intake.terms(budget, self._options)
+        self._settings, self._code, self._limits = self._intake.terms(budget, self._options, tenant)
         # Another's context makes other rows, or one user could get another's answer or approval.
         context = msgspec.json.encode(self._settings.context, order="sorted").decode()
         self._rows = _rows_of(tasks, f"{self._prefix}{_digest(context)} ")

@@ -107,7 +107,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
             return Dispatcher(intake, store, name, runs_at_once, max_queued)
 
         self._assemble = assemble
-        self._drain = drain
+        self.drain = drain
         self._dispatcher: Dispatcher | None = None
 
     async def run(
@@ -270,7 +270,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
             self._dispatcher = dispatcher = await group.start(self._live, closing)
             try:
                 yield self
-                await dispatcher.drain(self._drain)
+                await dispatcher.drain(self.drain)
             finally:
                 closing.set()
 

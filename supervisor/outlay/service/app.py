@@ -29,6 +29,7 @@ def create_app(
 
     Each tenant works in a folder of its own under `workspaces`. `app.state.close_streams()` ends
     every event stream, which a server would otherwise wait for as it shuts down.
+    `await app.state.finish_calls()` lets tenants' calls of the Messages API end, and takes no more.
     """
     service = Service(supervisor, Workspaces(Path(workspaces)), max_budget)
     described = openapi.document(OPERATIONS)
@@ -38,10 +39,12 @@ def create_app(
 
     paths = dict.fromkeys(operation.path for operation in OPERATIONS)
     routes = [*(_route(service, path) for path in paths), Route("/openapi.json", describe)]
-    routes.append(Route("/v1/{path:path}", MessagesApi(TenantsCalls(supervisor).sign_in)))
+    calls = TenantsCalls(supervisor)
+    routes.append(Route("/v1/{path:path}", MessagesApi(calls.sign_in)))
     handlers = {HTTPException: explain, OutlayError: explain}
     app = Starlette(routes=[*routes, *web.routes()], exception_handlers=handlers)
     app.state.close_streams = service.streams.close
+    app.state.finish_calls = calls.finish
     return app
 
 

@@ -17,6 +17,7 @@ from outlay.runtime.dispatcher import Dispatcher
 from outlay.runtime.shared_accounts import SharedAccounts
 from outlay.runtime.supervisor import Supervisor
 from outlay_protocol.errors import OutlayError
+from outlay_protocol.pulse import Pulse
 
 if TYPE_CHECKING:
     from outlay.model.gateway import Gateway
@@ -29,6 +30,12 @@ class TenantsCalls:
         self._supervisor = supervisor
         self._accounts = functools.lru_cache(1)(SharedAccounts)
         """For the supervisor as it is now open."""
+        self._under_way, self._one_ended, self._closing = 0, Pulse(), False
+
+    async def finish(self) -> None:
+        """Take no more, and wait for those under way, since a cut one costs its worst case."""
+        self._closing = True
+        await self._one_ended.until(lambda: not self._under_way)
 
     async def sign_in(self, token: str) -> tuple["Gateway", Payer] | None:
         with _explained():
@@ -54,8 +61,15 @@ class TenantsCalls:
     ) -> None:
         if not cap:
             raise refusals.stopped(Stop("tenant"))
-        with _explained():
-            await self._accounts(dispatcher).pay(tenant, cap, request, client)
+        if self._closing:
+            raise Refusal(503, "The server is shutting down: try again shortly.", may_pass=True)
+        self._under_way += 1
+        try:
+            with _explained():
+                await self._accounts(dispatcher).pay(tenant, cap, request, client)
+        finally:
+            self._under_way -= 1
+            self._one_ended.send()
 
 
 @contextmanager

@@ -67,12 +67,20 @@ async def serve(
     )
     draining = anyio.CancelScope()
 
+    async def stop_serving() -> None:
+        # Uvicorn would give tenants' calls only a moment. Runs are draining meanwhile.
+        draining.deadline = anyio.current_time() + supervisor.drain + _LAST_RESPONSE_SECONDS
+        with anyio.move_on_after(supervisor.drain):
+            await app.state.finish_calls()
+        server.should_exit = True
+
     async def heed(signals: AsyncIterator[int]) -> None:
         await anext(signals)
-        server.should_exit = True
+        group.start_soon(stop_serving)
         app.state.close_streams()
         on_stop()
         await anext(signals)
+        server.should_exit = True
         draining.cancel()
 
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:

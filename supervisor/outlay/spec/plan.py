@@ -3,10 +3,12 @@
 import graphlib
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Annotated
 
 import msgspec
+
+from outlay.spec.agents import KEEPS_TO_NO_LIST, Agent
 
 MOST_SUBTASKS = 15
 _LONGEST_ID = 64
@@ -28,7 +30,10 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     """Decisions that all its workers must share."""
 
     def fault(
-        self, tools: Collection[str], finished: Collection[str] = (), agents: Collection[str] = ()
+        self,
+        tools: Collection[str],
+        finished: Collection[str] = (),
+        agents: Mapping[str, Agent] = {},
     ) -> str | None:
         """Why it can't be run. `finished` are earlier subtasks that it may depend on."""
         ids = Counter(subtask.id for subtask in self.subtasks)
@@ -41,6 +46,8 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
                 return f"subtasks[{index}].{fault}"
             if fault := unknown_agent(subtask.agent, agents):
                 return f"subtasks[{index}].agent: {fault}"
+            if subtask.tools is not None and subtask.agent and agents[subtask.agent].command:
+                return f"subtasks[{index}].tools: leave it out, because {KEEPS_TO_NO_LIST}"
         try:
             graphlib.TopologicalSorter({s.id: s.after for s in self.subtasks}).prepare()
         except graphlib.CycleError as cycle:

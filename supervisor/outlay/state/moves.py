@@ -89,11 +89,19 @@ def _move_of(
         case events.ToolStarted() | events.ApprovalRequested() | events.ToolEnded():
             return _in_tool_turn(worker, event)
         case events.ProgramEnded():
-            more_to_hear = len(worker.notes) > len(event.sent)
-            return Move.TO_VERDICT if event.succeeded and not more_to_hear else Move.TO_MODEL
+            return _after_program(worker, event)
         case events.Briefed():
             return Move.BRIEF if worker.brief is None else Move.TELL
     return _PLAIN[type(event)]
+
+
+def _after_program(worker: WorkerState, event: events.ProgramEnded) -> Move:
+    """An instruction always earns another run. Other news, such as that a forbidden change was
+    undone, earns only one, or a program that takes no notice would be run for ever.
+    """
+    news = worker.notes[len(event.sent) :]
+    must_hear = any(note in worker.instructions or not event.sent for note in news)
+    return Move.TO_VERDICT if event.succeeded and not must_hear else Move.TO_MODEL
 
 
 def _on_reopening(worker: WorkerState) -> Move:

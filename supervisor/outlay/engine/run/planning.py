@@ -19,7 +19,7 @@ from outlay_protocol.result import LIMITS
 
 WHOLE_TASK = "main"
 MOST_REPLANS = 2
-_SUBMIT_PLAN = own_tools.plan_submission((), (), ())
+_SUBMIT_PLAN = own_tools.plan_submission((), (), {})
 
 
 class Planning:

@@ -102,7 +102,7 @@ class Crew:
         terms = Assignment(worker, tools, self._state, clock, treasury, tariffs, self._reserve_time)
         place, tabs = Slot(self._slots), self._tabs
         if worker.is_program:
-            guest = guest or functools.partial(run_command, worker, self._state, tabs.proxy)
+            guest = guest or functools.partial(run_command, worker, recorder, tabs.proxy)
             return ProgramLoop(terms, guest, tabs, place, self._history, controls, recorder)
 
         slot = ProcessSlot(terms, recorder, self._processes, place, toolkit)

@@ -16,6 +16,7 @@ from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.tool_turn import ToolTurn
 from outlay.engine.worker.toolkit import Toolkit, limited_to
 from outlay.money import policy
+from outlay.spec.agents import KEEPS_TO_NO_LIST
 from outlay.state.worker import OpenCall, WorkerState
 from outlay_protocol.envelope import Envelope, failure
 from outlay_protocol.text import shorten
@@ -53,7 +54,7 @@ class Delegation:
         async with task_group() as children:
             for call in calls:
                 child = hired.get(parent.key_of(call))
-                if not child and (obstacle := self._obstacle()):
+                if not child and (obstacle := self._obstacle(call)):
                     refusal = failure(summary_of(call), "refused", obstacle, "Do it yourself.")
                     self._tool_turn.answer(call, refusal)
                     continue
@@ -67,7 +68,10 @@ class Delegation:
         withdraw_requests(self._recorder, child, "The worker has stopped.")
         self._tool_turn.answer(call, _report(call, child))
 
-    def _obstacle(self) -> str | None:
+    def _obstacle(self, call: OpenCall) -> str | None:
+        agent = self._state.settings.agents.get(self._agent_for(call) or "")
+        if agent and agent.command and self._parent.job.tools is not None:
+            return f"Your tools are limited, and {KEEPS_TO_NO_LIST}."
         children = [w for w in self._state.workers.values() if w.job.call_id]
         if self._assignment.depth >= DEEPEST:
             return f"Work can be delegated only {DEEPEST} levels deep."
@@ -79,18 +83,20 @@ class Delegation:
             return "Too few steps are left to share."
         return None
 
+    def _agent_for(self, call: OpenCall) -> str | None:
+        named: str | None = msgspec.json.decode(call.arguments).get("agent")
+        return named if named in self._state.settings.agents else self._parent.job.agent
+
     def _hire(self, call: OpenCall, files: str | None) -> WorkerState:
         parent = self._parent
         number = 1 + sum(bool(child.job.call_id) for child in self._state.children(parent.id))
-        arguments = msgspec.json.decode(call.arguments)
-        named = arguments.get("agent")
         job = events.Job(
             id=f"{parent.id}/{number}",
             role="worker",
-            goal=arguments["goal"],
+            goal=msgspec.json.decode(call.arguments)["goal"],
             parent=parent.id,
             tools=parent.job.tools,
-            agent=named if named in self._state.settings.agents else parent.job.agent,
+            agent=self._agent_for(call),
             call_id=parent.key_of(call),
         )
         self._recorder.emit(events.Hired(job))

@@ -1,10 +1,11 @@
 """The tools that are Outlay's own. They are validated like any other."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 import msgspec
 
+from outlay.spec.agents import Agent
 from outlay.spec.plan import Plan, Subtask, unknown_agent
 from outlay.spec.roles import REPORT_BLOCKED
 from outlay.spec.settings import exposure
@@ -22,7 +23,7 @@ _Expose = Annotated[list[str], msgspec.Meta(description="Each is network, env:NA
 
 
 def plan_submission(
-    tools: Collection[str], finished: Collection[str], agents: Collection[str]
+    tools: Collection[str], finished: Collection[str], agents: Mapping[str, Agent]
 ) -> AnyTool:
     @tool(effect="read", host=True)
     async def submit_plan(subtasks: list[Subtask], notes: _Notes = "") -> str:

@@ -76,3 +76,4 @@ class ProgramLoop:
             self.slot.leave()
 
         await self.assignment.wait_for_budget(need, leave)
+        await self.slot.take()

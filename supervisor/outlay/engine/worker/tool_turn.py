@@ -1,6 +1,7 @@
 """Sees the calls of one reply through to their results."""
 
 import logging
+from contextlib import AsyncExitStack
 
 import anyio
 import anyio.lowlevel
@@ -199,10 +200,14 @@ class ToolTurn:
             await self._recorder.commit(durable=changes)
         for each in batch:
             self._fees.started(each)
-        if not any(each.tool.takes_context and not is_built_in(each.tool) for each in batch):
-            return await self._watchdog.run(batch, cover.shields)
-        async with self._tabs.for_tools(self._assignment) as endpoint:
-            return await self._watchdog.run(batch, cover.shields, endpoint)
+        # A tab for each, or one tool's wrap-up would stop the agents in the others.
+        async with AsyncExitStack() as tabs:
+            endpoints = {
+                each.call.id: await tabs.enter_async_context(self._tabs.for_tools(self._assignment))
+                for each in batch
+                if each.tool.takes_context and not is_built_in(each.tool)
+            }
+            return await self._watchdog.run(batch, cover.shields, endpoints)
 
     def _report(self, each: Cleared, result: Envelope, finished: Finished | None) -> None:
         if finished:

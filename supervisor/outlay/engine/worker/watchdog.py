@@ -29,18 +29,18 @@ class Watchdog:
         self._on_other_machines = bool(recorder.state.settings.nats)
 
     async def run(
-        self, batch: list[Cleared], shields: Shields | None, endpoint: Endpoint | None = None
+        self, batch: list[Cleared], shields: Shields | None, endpoints: dict[str, Endpoint]
     ) -> bool:
         """Returns whether the process lived through it."""
         remote = {each.call.id: each for each in batch if not each.tool.host}
-        proceed = Proceed(list(remote), shields, None if self._on_other_machines else endpoint)
+        proceed = Proceed(list(remote), shields, {} if self._on_other_machines else endpoints)
         if len(remote) == len(batch):
             return await self._watch(remote, proceed)
         await self._commit(durable=False)
         async with task_group() as hosting:
             for each in batch:
                 if each.tool.host:
-                    hosting.start_soon(self._run_here, each, endpoint)
+                    hosting.start_soon(self._run_here, each, endpoints.get(each.call.id))
             survived = await self._watch(remote, proceed)
         for each in batch:
             if each.tool.host and each.call.result is None:  # It raised a cancellation of its own.
