@@ -25,7 +25,10 @@ _SENT_BACK = (
 
 class Relay:
     def __init__(self, client: Any, redactor: Redactor) -> None:
-        self._client, self._redactor = client, redactor
+        self._is_bedrock = isinstance(client, anthropic.AsyncAnthropicBedrock)
+        # With any middleware, the SDK turns AWS's frames into the events that a program expects.
+        self._client = client.with_middleware(_unchanged) if self._is_bedrock else client
+        self._redactor = redactor
 
     async def send(self, passing: Passing, outlet: Outlet, reply: Reply, silence: float) -> None:
         try:
@@ -34,14 +37,14 @@ class Relay:
             response = error.response
             take_refusal(response.status_code, error.body, response.headers, reply)
             await outlet.begin(response.status_code, _only(_SENT_BACK, response.headers))
-            said = response.content
-            if self._redactor.finds_key_in(said):
-                said = self._redactor.text(response.text).encode()
-            return outlet.end_with(said)
+            return outlet.end_with(self._masked(response.content))
         try:
             reply.request_id = request_id(response.headers)
             await outlet.begin(response.status_code, _only(_SENT_BACK, response.headers))
-            await _pass_back(response.aiter_bytes(), outlet, reply)
+            if self._is_bedrock and "/count_tokens" in passing.target:
+                count = {"input_tokens": response.json()["inputTokens"]}
+                return outlet.end_with(msgspec.json.encode(count))
+            await self._pass_back(response.aiter_bytes(), outlet, reply)
         finally:
             with anyio.CancelScope(shield=True):
                 await response.aclose()
@@ -54,28 +57,36 @@ class Relay:
             headers |= {"X-Api-Key": client.api_key, "Authorization": anthropic.omit}
         timeout = httpx2.Timeout(silence, connect=CONNECT_TIMEOUT)
         options = {"timeout": timeout, "headers": headers}
-        how: dict[str, Any] = {"cast_to": httpx2.Response, "options": options}
+        how: dict[str, Any] = {"cast_to": httpx2.Response, "options": options, "stream": True}
+        target = passing.target
         if passing.body is not None and is_plain(client):
             headers["Content-Type"], how["content"] = "application/json", passing.body
         elif passing.body is not None:
-            how["body"] = msgspec.json.decode(passing.body)
+            how["body"] = fields = msgspec.json.decode(passing.body)
+            how["stream"] = bool(fields.get("stream")) and "/count_tokens" not in target
+            # A cloud's client finds its own address only for these two spellings.
+            target = target.partition("?")[0] + "?beta=true" * ("beta=true" in target)
         send = client.get if passing.body is None else client.post
-        return cast(httpx2.Response, await send(passing.target, stream=True, **how))
+        return cast(httpx2.Response, await send(target, **how))
 
+    async def _pass_back(self, chunks: AsyncIterator[bytes], outlet: Outlet, reply: Reply) -> None:
+        """The last event is kept back, or the next request could come before this is settled."""
+        listener, last = _Listener(reply), b""
+        with anyio.CancelScope() as reading:
+            async for chunk in chunks:
+                listener.hear(chunk)
+                if reply.closed:
+                    outlet.end_with(last := last + chunk)
+                    hurry(reading, reply)
+                else:
+                    await outlet.write(self._masked(chunk) if reply.failure else chunk)
+        listener.hear(None)
+        outlet.end_with(last)
 
-async def _pass_back(chunks: AsyncIterator[bytes], outlet: Outlet, reply: Reply) -> None:
-    """The last event is kept back, or the next request could come before this one is settled."""
-    listener, last = _Listener(reply), b""
-    with anyio.CancelScope() as reading:
-        async for chunk in chunks:
-            listener.hear(chunk)
-            if reply.closed:
-                outlet.end_with(last := last + chunk)
-                hurry(reading, reply)
-            else:
-                await outlet.write(chunk)
-    listener.hear(None)
-    outlet.end_with(last)
+    def _masked(self, error: bytes) -> bytes:
+        if not self._redactor.finds_key_in(error):
+            return error
+        return self._redactor.text(error.decode(errors="replace")).encode()
 
 
 class _Listener:
@@ -102,6 +113,10 @@ class _Listener:
         except UNREADABLE as error:
             self._lost = True
             self._reply.failure = Failure(f"The server's reply can't be read: {error!r}", "passing")
+
+
+async def _unchanged(request: Any, call_next: Any) -> Any:
+    return await call_next(request)
 
 
 def _only(starts: tuple[str, ...], headers: Mapping[str, str]) -> dict[str, str]:

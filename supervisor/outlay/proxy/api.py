@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from outlay.concurrency import task_group
 from outlay.engine.outside.passage import Client
 from outlay.engine.outside.refusals import Refusal
-from outlay.engine.outside.request import OutsideRequest
+from outlay.engine.outside.request import OutsideRequest, check_countable
 from outlay.model.passing import Passing
 from outlay.model.reply import Reply
 from outlay.proxy.client import AsgiClient, Receive, Scope, Send
@@ -51,6 +51,8 @@ class MessagesApi:
         body = await client.body() if scope["method"] == "POST" else None
         passing = Passing(target, client.headers, body)
         if route != _PAID:
+            if body is not None:
+                check_countable(passing)
             await gateway.relay(passing, client, reply := Reply(), _FREE_SECONDS)
             raise Refusal(502, reply.error or "", may_pass=True)
         request = OutsideRequest.read(passing)

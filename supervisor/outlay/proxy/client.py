@@ -1,5 +1,6 @@
 """A program's end of one request, over ASGI."""
 
+import re
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -16,6 +17,8 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 LARGEST_BODY = 32 * 2**20
 _PATIENCE = 300.0
 """With a program that neither sends nor reads."""
+_UNSENDABLE = re.compile(rb"[^ -~]")
+"""In a header, these would fail the call on its way out, and it would be charged as lost."""
 
 
 class AsgiClient:
@@ -23,7 +26,10 @@ class AsgiClient:
         self._receive, self._send = receive, send
         self.headers: dict[str, str] = {}
         for raw_name, raw_value in scope["headers"]:
-            name, value = raw_name.decode("latin-1"), raw_value.decode("ascii", "ignore")
+            name, value = (
+                raw_name.decode("latin-1"),
+                _UNSENDABLE.sub(b"", raw_value).decode().strip(),
+            )
             self.headers[name] = f"{self.headers[name]},{value}" if name in self.headers else value
         self._on_hang_up: Callable[[], None] = lambda: None
         self._gone = self._begun = False

@@ -6,13 +6,23 @@ from urllib.parse import unquote
 
 import anyio
 import h11
-from anyio.abc import SocketStream
+from anyio.abc import SocketListener, SocketStream
 
+from outlay.engine.outside.refusals import Refusal
 from outlay.proxy.client import App, Message
 
 _HUNG_UP = (anyio.BrokenResourceError, anyio.EndOfStream, h11.RemoteProtocolError)
-_DRAIN_SECONDS = 5.0
+_DRAIN_SECONDS, _RETRY_SECONDS = 5.0, 0.02
 _log = logging.getLogger("outlay")
+
+
+async def serve(app: App, listener: SocketListener) -> None:
+    async with listener, anyio.create_task_group() as connections:
+        while True:
+            try:
+                connections.start_soon(converse, app, await listener.accept())
+            except OSError:  # Such as too many open files. The connection waits in the backlog.
+                await anyio.sleep(_RETRY_SECONDS)
 
 
 async def converse(app: App, stream: SocketStream) -> None:
@@ -22,9 +32,11 @@ async def converse(app: App, stream: SocketStream) -> None:
         async with stream:
             with contextlib.suppress(*_HUNG_UP):
                 while isinstance(request := await line.next_event(), h11.Request):
+                    line.wants_body = request.method != b"HEAD"
                     await app(_scope(request), line.receive, line.send)
                     if not await line.ready_for_more():
                         break
+            await line.refuse_if_garbled()
     except Exception:
         _log.exception("A program's request failed")
 
@@ -32,6 +44,7 @@ async def converse(app: App, stream: SocketStream) -> None:
 class _Line:
     def __init__(self, stream: SocketStream) -> None:
         self._stream, self._http = stream, h11.Connection(h11.SERVER)
+        self.wants_body = True
 
     async def next_event(self) -> object:
         while (event := self._http.next_event()) is h11.NEED_DATA:
@@ -56,7 +69,15 @@ class _Line:
             await self._put(h11.Response(status_code=message["status"], headers=message["headers"]))
         else:
             ending = [] if message.get("more_body") else [h11.EndOfMessage()]
-            await self._put(h11.Data(message["body"]), *ending)
+            await self._put(h11.Data(message["body"] if self.wants_body else b""), *ending)
+
+    async def refuse_if_garbled(self) -> None:
+        if self._http.states == {h11.CLIENT: h11.ERROR, h11.SERVER: h11.IDLE}:
+            refusal = Refusal(
+                400, "The request is not plain HTTP/1.1, or its headers are too long."
+            )
+            head = h11.Response(status_code=refusal.status, headers=[*refusal.headers.items()])
+            await self._put(head, h11.Data(refusal.body), h11.EndOfMessage())
 
     async def ready_for_more(self) -> bool:
         if self._http.our_state not in (h11.DONE, h11.MUST_CLOSE):

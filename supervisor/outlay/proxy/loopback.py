@@ -16,7 +16,7 @@ from outlay.engine.outside.tab import Tab
 from outlay.model.redaction import Redactor
 from outlay.pool.toolset import worker_environment
 from outlay.proxy.api import MessagesApi, Payer
-from outlay.proxy.listener import converse
+from outlay.proxy.listener import serve
 from outlay_protocol.messages import Endpoint
 
 if TYPE_CHECKING:
@@ -65,8 +65,7 @@ class Loopback:
         return f"http://{_HOST}:{listening.getsockname()[1]}"
 
     async def _serve(self, listening: socket.socket) -> None:
-        async with await SocketListener.from_socket(listening) as listener:
-            await listener.serve(functools.partial(converse, MessagesApi(self._sign_in)))
+        await serve(MessagesApi(self._sign_in), await SocketListener.from_socket(listening))
 
     async def _sign_in(self, token: str) -> tuple["Gateway", Payer] | None:
         return (self._gateway, tab.take) if (tab := self._tabs.get(token)) else None

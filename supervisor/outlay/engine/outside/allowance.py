@@ -23,6 +23,7 @@ from outlay.money.quote import Need, Quote
 from outlay.state.run import RunState
 from outlay_protocol.budget import NOTHING, Amount
 from outlay_protocol.errors import UsageError
+from outlay_protocol.result import StopReason
 
 _WRAP_UP_SHARE = 0.1
 """Of the budget, the most that is kept for a wrap-up's output beyond the least."""
@@ -107,6 +108,14 @@ class Allowance:
             return None
         return policy.max_tokens(order.quote, order.appetite, purse)
 
+    def scarcest(self, order: Order) -> StopReason:
+        """The limit that leaves the least output."""
+        unspent, quote = self._state.ledger.run.unspent, order.quote
+        money = int(min(unspent.nano_usd, self._meter.cap_left))
+        if unspent.tokens - quote.prompt < quote.output_for(money):
+            return "tokens"
+        return "tenant" if money < unspent.nano_usd else "usd"
+
     def replied(self, request: OutsideRequest, order: Order, *, goes_on: bool) -> None:
         self._has_sub_agents |= bool(request.sub_agent)
         if request.is_main:  # A sub-agent that works in the background may yet wake it.
@@ -147,7 +156,8 @@ class Allowance:
 
     def _room_for_words(self, request: OutsideRequest, quote: Quote) -> int:
         run = self._state.ledger.run
-        budget = int(_WRAP_UP_SHARE * run.limit.nano_usd)
+        within_cap = run.spent.nano_usd + self._meter.cap_left
+        budget = int(_WRAP_UP_SHARE * min(run.limit.nano_usd, within_cap))
         affordable = quote.tariff.affordable_output(budget, 0, caching=False)
         useful = min(affordable, _WRAP_UP_SHARE * run.limit.tokens, policy.USEFUL_OUTPUT)
         return _output(request, max(int(useful), policy.LEAST_OUTPUT))

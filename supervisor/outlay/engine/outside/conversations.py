@@ -13,7 +13,15 @@ from typing import NamedTuple
 import anyio
 
 from outlay import events
-from outlay.engine.outside.parts import Opaque, Part, most_tokens, parts_of, preamble_of, seal_of
+from outlay.engine.outside.parts import (
+    Opaque,
+    Part,
+    most_tokens,
+    names_a_tool,
+    parts_of,
+    preamble_of,
+    seal_of,
+)
 from outlay.engine.outside.refusals import unbounded
 from outlay.engine.outside.request import OutsideRequest, blocks_in
 from outlay.model.blocks import BYTES_PER_TOKEN, Block, text_blocks
@@ -80,9 +88,7 @@ class Conversations:
         new, dropped = _difference(parts, earlier.digests) if earlier else (parts, True)
         size, cached = self._sum(new, request, earlier), 0
         if earlier and dropped:
-            # The server may then have left out thinking that it will now count.
-            fresh = {part.place for part in new}
-            doubted = [part for part in parts if part.place in fresh or seal_of(part.block)]
+            doubted = _doubted(parts, new)
             sizes = self._sum(doubted, request, earlier), self._sum(parts, request, None)
             size = min(sizes, key=lambda each: (bool(each.opaque), each.most))
         elif earlier and anyio.current_time() < earlier.at + CACHE_SECONDS:
@@ -164,6 +170,16 @@ def _difference(parts: list[Part], earlier: Sequence[int]) -> tuple[list[Part], 
         else:
             new.append(part)
     return new, len(parts) - len(new) < len(earlier)
+
+
+def _doubted(parts: list[Part], new: list[Part]) -> list[Part]:
+    """After an edit, thinking that was left out may count, and a tool's name may stand for more."""
+    fresh, has_new_tools = {part.place for part in new}, any(p.place[0] == "tools" for p in new)
+    return [
+        part
+        for part in parts
+        if part.place in fresh or seal_of(part.block) or (has_new_tools and names_a_tool(part))
+    ]
 
 
 def _seals_in(messages: Iterable[Block]) -> Iterable[str]:

@@ -18,12 +18,13 @@ _LONGEST_RESULT = 2_000
 
 @dataclass(slots=True)
 class Dialogue:
-    """From a person's message to the model's answer in words."""
+    """From a person's message as far as one reply. Several requests may carry it on from there."""
 
     replies: int = 0
     last_output: int = 0
     wrapped_up: bool = False
     loops: LoopWatch = field(default_factory=LoopWatch)
+    has_branch: bool = False
 
     @property
     def stuck(self) -> Stop | None:
@@ -52,11 +53,14 @@ class Dialogues:
         return dialogue or Dialogue(), seen
 
     def replied(self, dialogue: Dialogue, reply: events.ModelReplied) -> None:
-        dialogue.replies += 1
-        dialogue.last_output = reply.usage.output
-        for block in reply.content:
-            if block["type"] == "tool_use":
-                self._of_call[block["id"]], self._unanswered[block["id"]] = dialogue, block
+        if not (calls := [block for block in reply.content if block["type"] == "tool_use"]):
+            return
+        # Branches that make the same call are not going in circles, so each is watched apart.
+        loops = LoopWatch() if dialogue.has_branch else dialogue.loops
+        dialogue.has_branch = True
+        longer = Dialogue(dialogue.replies + 1, reply.usage.output, dialogue.wrapped_up, loops)
+        for call in calls:
+            self._of_call[call["id"]], self._unanswered[call["id"]] = longer, call
 
 
 def result_text(result: Block) -> str:

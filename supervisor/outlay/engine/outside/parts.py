@@ -1,5 +1,6 @@
 """The parts of a program's prompt, and the most tokens that each may come to."""
 
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -59,6 +60,10 @@ def seal_of(block: Block) -> str | None:
     )
 
 
+def names_a_tool(part: Part) -> bool:
+    return b'"type":"tool_reference"' in _encode(part.block)
+
+
 def most_tokens(part: Part, request: OutsideRequest) -> int:
     """A token a byte, but for what the server adds. Raises `Opaque`."""
     if part.place[0] == "tools":
@@ -72,7 +77,10 @@ def _part(block: Block, *place: str | int) -> Part:
     """The mark for the cache moves from turn to turn, and is no part of the prompt."""
     if "cache_control" in block:
         block = {name: value for name, value in block.items() if name != "cache_control"}
-    return Part(hash(encoded := _encode(block)), len(encoded), block, place)
+    encoded = _encode(block)
+    # What is at an address may have grown since it was counted, so it is never recognised.
+    may_change = b'"type":"url"' in encoded and b'"type":"document"' in encoded
+    return Part(secrets.randbits(63) if may_change else hash(encoded), len(encoded), block, place)
 
 
 def _of_tool(tool: Block) -> int:

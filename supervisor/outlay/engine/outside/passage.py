@@ -11,7 +11,9 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.treasury import Treasury
 from outlay.engine.outside.allowance import Order
 from outlay.engine.outside.conversations import Conversations
+from outlay.engine.outside.request import OutsideRequest, blocks_in
 from outlay.engine.outside.terms import Terms
+from outlay.model.blocks import Block, text_blocks
 from outlay.model.passing import Outlet
 from outlay.model.reply import Reply
 
@@ -71,8 +73,7 @@ class Passage:
         return replied
 
     def _replied(self, call: events.ModelCalled, order: Order, reply: Reply) -> events.ModelReplied:
-        # The server may have left out anything earlier, so only these can show a count to be false.
-        read = [block for block in order.request.latest_blocks() if block.get("type") == "text"]
+        read = _surely_read(order.request, reply)
         size = sum(len(str(block.get("text"))) for block in read)
         paid = reply.charge(order.quote, self._terms.tariffs(call.model), size, lambda: read)
         return events.ModelReplied(
@@ -89,3 +90,13 @@ class Passage:
             content=reply.content,
             kept=bool(reply.stop_reason),
         )
+
+
+def _surely_read(request: OutsideRequest, reply: Reply) -> list[Block]:
+    """What shows a count to be too low. The server may have left out anything earlier."""
+    blocks = list(request.latest_blocks())
+    if not reply.cleared:
+        results = [block for block in blocks if block.get("type") == "tool_result"]
+        blocks += [inner for result in results for inner in blocks_in(result.get("content"))]
+    # There is always one, or a count that never came would pass for a prompt of no tokens.
+    return [block for block in blocks if block.get("type") == "text"] or text_blocks([""])

@@ -14,7 +14,9 @@ from outlay.model.passing import Passing
 
 LEAST_THINKING = 1_024
 """The API's smallest `budget_tokens`, which must be below `max_tokens`."""
-_MOST_OBJECTS = 200_000
+_MOST_OBJECTS, _DEEPEST = 200_000, 128
+_TOO_DEEP = f"it is nested over {_DEEPEST} deep"
+_NESTING = (dict, list)
 _UNBOUNDED = {
     "mcp_servers": "an MCP server that the API calls",
     "container": "a container",
@@ -41,12 +43,15 @@ class _Edits(msgspec.Struct):
     edits: list[Block] | None = None
 
 
-class _Shape(msgspec.Struct):
+class _Countable(msgspec.Struct):
     """The fields that Outlay reads. The server judges the rest."""
 
     model: Annotated[str, msgspec.Meta(min_length=1, max_length=2_048)]
-    max_tokens: Annotated[int, msgspec.Meta(ge=0)]
     messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
+
+
+class _Shape(_Countable):
+    max_tokens: Annotated[int, msgspec.Meta(ge=0)]
     system: str | list[Block] | None = None
     tools: list[Block] | None = None
     tool_choice: Block | None = None
@@ -64,14 +69,8 @@ class OutsideRequest:
 
     @classmethod
     def read(cls, passing: Passing) -> "OutsideRequest":
-        try:
-            fields = msgspec.json.decode(passing.body or b"", type=dict[str, Any])
-            msgspec.convert(fields, _Shape)
-            request = cls(fields, passing)
-            request._check()
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            fault = str(error).replace("$.", "")
-            raise Refusal(400, f"The body is not a request of the Messages API: {fault}.") from None
+        request = cls(_decoded(passing, _Shape), passing)
+        request._check()
         return request
 
     @property
@@ -113,7 +112,9 @@ class OutsideRequest:
 
     @property
     def betas(self) -> str:
-        return self.passing.headers.get("anthropic-beta", "")
+        """A cloud takes them in the body too."""
+        in_body = self.fields.get("anthropic_beta") or ""
+        return f"{self.passing.headers.get('anthropic-beta', '')}{in_body}"
 
     @property
     def sub_agent(self) -> tuple[str, ...]:
@@ -156,8 +157,6 @@ class OutsideRequest:
 
     def _check(self) -> None:
         fields = self.fields
-        if self._encoded.count(b'"type":') + len(fields["messages"]) > _MOST_OBJECTS:
-            raise Refusal(413, f"The request has over {_MOST_OBJECTS:,} messages and blocks.")
         for name, what in _UNBOUNDED.items():
             if fields.get(name) not in (None, []):
                 raise unbounded(name, what)
@@ -174,9 +173,41 @@ class OutsideRequest:
             check_tool(tool, f"tools.{n}")
 
 
+def check_countable(passing: Passing) -> None:
+    """Counting is free, so it may ask for anything. But a cloud's client must read it."""
+    _decoded(passing, _Countable)
+
+
+def _decoded(passing: Passing, shape: type[_Countable]) -> dict[str, Any]:
+    try:
+        fields = msgspec.json.decode(passing.body or b"", type=dict[str, Any])
+        _check_size(fields)
+        msgspec.convert(fields, shape)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        fault = _TOO_DEEP if isinstance(error, RecursionError) else str(error).replace("$.", "")
+        raise Refusal(400, f"The body is not a request of the Messages API: {fault}.") from None
+    return fields
+
+
+def _check_size(fields: dict[str, Any]) -> None:
+    """So that no later reader runs out of stack, or keeps other requests waiting."""
+    level: list[Any] = [fields]
+    objects = 0
+    for _ in range(_DEEPEST):
+        values = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [v for some in values for v in some if type(v) in _NESTING]):
+            return
+        if (objects := objects + len(level)) > _MOST_OBJECTS:
+            raise Refusal(413, f"The request has over {_MOST_OBJECTS:,} objects and arrays.")
+    raise RecursionError
+
+
 def check_tool(tool: Mapping[str, Any], field: str) -> None:
     if not _CLIENT_TOOL.fullmatch(str(kind := tool.get("type") or "custom")):
         raise unbounded(field, f"the server tool {kind!r:.60}")
+    # The server then runs code, though its tool for that was never asked for.
+    if tool.get("allowed_callers") not in (None, [], ["direct"]):
+        raise unbounded(f"{field}.allowed_callers", "a tool that the server's own code calls")
 
 
 def blocks_in(content: object) -> list[Block]:

@@ -115,13 +115,14 @@ class Tab:
         replied: events.ModelReplied,
         max_tokens: int,
     ) -> None:
+        dialogue.wrapped_up = bool(order.last_because)
         self._dialogues.replied(dialogue, replied)
         self._allowance.replied(request, order, goes_on=replied.stop_reason == "tool_use")
-        dialogue.wrapped_up = bool(order.last_because)
         if order.last_because and request.is_main:
             self.stopping.wrapped_up()
         elif replied.stop_reason == "max_tokens" and max_tokens < request.max_tokens:
-            self.stopping.cut(Stop("usd", f"A reply was cut off at {max_tokens:,} tokens."))
+            detail = f"A reply was cut off at {max_tokens:,} tokens."
+            self.stopping.cut(Stop(self._allowance.scarcest(order), detail))
 
     async def _with_thinking_known(self, request: OutsideRequest) -> OutsideRequest:
         if not (self._has_recalled or self._conversations.knows_its_thinking(request)):
