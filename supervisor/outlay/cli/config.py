@@ -48,6 +48,7 @@ def _read(path: Path, known: click.Command) -> dict[str, Any]:
     values: dict[str, Any] = {}
     if "agents" in document:
         values["agents"] = document.pop("agents")  # Checked with the other options.
+        _anchor_commands(values["agents"], path.resolve().parent)
     for key, value in document.items():
         name = key.replace("-", "_")
         if name not in params or name in values:
@@ -61,6 +62,14 @@ def _read(path: Path, known: click.Command) -> dict[str, Any]:
             raise UsageError(f"{path}: `{key}`: {error.message}") from error
         values[name] = tuple(converted) if param.multiple else converted[0]
     return values
+
+
+def _anchor_commands(agents: Any, folder: Path) -> None:
+    """Like any path here. In the workspace, a program could be one that a model has written."""
+    for agent in agents.values() if isinstance(agents, dict) else ():
+        match agent:
+            case {"command": [str(program), *_]} if "/" in program:
+                agent["command"][0] = str(folder / Path(program).expanduser())
 
 
 def _convert(param: click.Parameter, value: Any, folder: Path) -> Any:

@@ -1,6 +1,5 @@
 """Carries out `outlay exec`. The terminal is the command's, so Outlay speaks only at the end."""
 
-import contextlib
 import shlex
 import signal
 from collections.abc import AsyncIterator
@@ -9,7 +8,6 @@ from typing import Any
 
 import anyio
 
-from outlay import events
 from outlay.cli import launch
 from outlay.cli.foreground import has_terminal, inherited_files, terminal_restored
 from outlay.cli.launch import Flags
@@ -29,6 +27,7 @@ from outlay_protocol.result import Result
 from outlay_protocol.text import shorten, well_formed
 
 _STOPPED = 3
+_LONGEST_SILENT_START = 3.0
 _LONGEST_NAME = 10_000
 
 
@@ -62,7 +61,7 @@ class _Execution:
                 run = await self._supervisor.dispatcher.host(asked, self._run_command)
                 async with task_group() as group:
                     group.start_soon(self._heed, signals, run)
-                    group.start_soon(self._tell_of_a_wait, run)
+                    group.start_soon(self._explain_a_delay, run)
                     result = await run.result()
                     group.cancel_scope.cancel()
         self._sum_up(run, result)
@@ -87,13 +86,11 @@ class _Execution:
                 self._signal = number
                 run.cancel()
 
-    async def _tell_of_a_wait(self, run: Run) -> None:
-        async with contextlib.aclosing(run.events()) as history:
-            async for event in history:
-                if self._has_begun:
-                    return
-                if isinstance(event, events.Waiting):
-                    _say("Waiting for another run's command in this folder.")
+    async def _explain_a_delay(self, run: Run) -> None:
+        await anyio.sleep(_LONGEST_SILENT_START)
+        if not self._has_begun:
+            waits = any(w.activity.startswith("waiting") for w in run.state.workers.values())
+            _say(f"{'Another run is changing' if waits else 'Taking a snapshot of'} this folder…")
 
     def _sum_up(self, run: Run, result: Result) -> None:
         spent, state = result.spent, run.state

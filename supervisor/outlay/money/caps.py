@@ -11,6 +11,8 @@ from outlay_protocol.errors import UsageError
 
 WARN_AT = 0.8
 Period = Literal["day", "month"]
+SHARED_ACCOUNT = "(shared account)"
+"""The service of a run that only gathers a tenant's calls, and so doesn't count as one of its."""
 
 PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 """Such a name serves as it is for a folder or a key. Any other is encoded for those."""

@@ -59,6 +59,7 @@ class NewAccount(NamedTuple):
     budget: Budget
     tenant: str
     options: Options
+    service: str | None = None
 
 
 @dataclass(frozen=True)
@@ -117,16 +118,15 @@ class Intake:
         return self._run(await self._put_on_record(started, owner, service, asked.key), code)
 
     async def host(self, owner: str, asked: NewAccount, guest: Guest) -> Run:
-        name, budget, tenant, options = asked
+        name, budget, tenant, options, service = asked
         _require_budget(budget)
         if not isinstance(tenant, str):
             raise UsageError("tenant must be a string: pass it to str().")
         settings = self.settings.for_account(options)
         limits = preflight.limits(budget, settings, self.services)
         terms = check_text("name", name), tenant, budget, settings
-        recorder = await self._put_on_record(
-            events.RunStarted("", *terms, [], "", "", limits), owner
-        )
+        started = events.RunStarted("", *terms, [], "", "", limits)
+        recorder = await self._put_on_record(started, owner, service, None)
         return Run(conductor_for(recorder, self.services, Code(), guest), self.journal, None, 0.0)
 
     async def reopen(
@@ -168,11 +168,7 @@ class Intake:
         return self._run(recorder, code, start_after)
 
     async def _put_on_record(
-        self,
-        started: events.RunStarted,
-        owner: str,
-        service: str | None = None,
-        key: str | None = None,
+        self, started: events.RunStarted, owner: str, service: str | None, key: str | None
     ) -> Recorder:
         """Gives the run its ids."""
         if self.shared_tenants:

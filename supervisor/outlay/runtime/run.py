@@ -1,6 +1,6 @@
 """A handle on a run that this process is running."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from typing import Any, Generic
 
 import anyio
@@ -55,7 +55,7 @@ class Run(Generic[Output]):
         assert self._result
         return self._result
 
-    async def events(self, after: int = 0) -> AsyncGenerator[AnyEvent, None]:
+    async def events(self, after: int = 0) -> AsyncIterator[AnyEvent]:
         """Every event whose `seq` is above `after`, until the run ends.
 
         They are read from the journal, so a slow reader misses none and holds nothing up.

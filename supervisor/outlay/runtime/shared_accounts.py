@@ -12,7 +12,7 @@ from outlay.engine.outside.passage import Client
 from outlay.engine.outside.program import Ended
 from outlay.engine.outside.request import OutsideRequest
 from outlay.engine.outside.tab import Tab
-from outlay.money.caps import today
+from outlay.money.caps import SHARED_ACCOUNT, today
 from outlay.runtime.account import Visit
 from outlay.runtime.dispatcher import Dispatcher
 from outlay.runtime.intake import NewAccount
@@ -66,7 +66,7 @@ class SharedAccounts:
             visit = self._visits.get(tenant)
             if not (visit and visit.serves(cap)):
                 visit = _SharedVisit(cap, self._dispatcher)
-                asked = NewAccount(_NAME, Budget(usd=cap), tenant, {})
+                asked = NewAccount(_NAME, Budget(usd=cap), tenant, {}, SHARED_ACCOUNT)
                 await visit.tab_in(await self._dispatcher.host(asked, visit))
                 self._visits[tenant] = visit
         await visit.take(request, client)

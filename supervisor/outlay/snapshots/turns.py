@@ -1,10 +1,12 @@
 """Runs take turns at changing a workspace, or none could tell its changes from another's.
 
 A run's own workers don't wait for each other. Nor do users' tools, which mostly change no file.
+Nor does a run wait for the one whose program started it, which is waiting for it in turn.
 """
 
 import contextlib
 import fcntl
+import os
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import anyio
 
 from outlay.snapshots.archive import Archive
 
+_INSIDE = "OUTLAY_INSIDE"
 _FIRST_WAIT, _LONGEST_WAIT = 0.005, 0.1
 
 
@@ -30,8 +33,14 @@ async def turn(
         yield
 
 
+def variables_inside(run_id: str) -> dict[str, str]:
+    """For the environment of that run's program."""
+    return {_INSIDE: f"{os.environ.get(_INSIDE, '')} {run_id}".strip()}
+
+
 def _take(mark: Path, holding: contextlib.ExitStack) -> bool:
     """A mark counts while it is locked, so that of a process that died lapses by itself."""
+    ours = mark.stem, *os.environ.get(_INSIDE, "").split()
     with (mark.parent / ".door").open("a") as door:
         if not _lock(door.fileno()):
             return False
@@ -39,7 +48,7 @@ def _take(mark: Path, holding: contextlib.ExitStack) -> bool:
             with other.open() as file:
                 if _lock(file.fileno()):
                     other.unlink()
-                elif other.stem != mark.stem and ".alone" in (other.suffix, mark.suffix):
+                elif other.stem not in ours and ".alone" in (other.suffix, mark.suffix):
                     return False
         fcntl.flock(holding.enter_context(mark.open("a")), fcntl.LOCK_SH)
     return True

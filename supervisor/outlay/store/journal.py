@@ -254,7 +254,9 @@ class Journal:
             for (first,) in connection.execute(query, (tenant, key)):
                 raise Conflict(f"Run {first} was already started with this idempotency key.", first)
             sharing = bool(started.settings.nats)
-            found = tenant_limits.admit(connection, self._owners, tenant, new=True, sharing=sharing)
+            found = tenant_limits.admit(
+                connection, self._owners, tenant, new=True, sharing=sharing, service=service
+            )
             log.tenant_is_capped = found.usd is not None
             connection.execute(
                 "INSERT INTO runs (id, tenant, task, created, updated, status, owner, service,"

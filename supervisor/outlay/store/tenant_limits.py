@@ -5,15 +5,23 @@ import sqlite3
 import time
 
 from outlay.errors import Busy
-from outlay.money.caps import WARN_AT, Grant, Tenant, period, share_of
+from outlay.money.caps import SHARED_ACCOUNT, WARN_AT, Grant, Tenant, period, share_of
 from outlay.store import holds
 from outlay.store.owners import Owners
 from outlay_protocol.budget import NANO
 from outlay_protocol.errors import UsageError
 
+_COUNTS = f"service IS NOT '{SHARED_ACCOUNT}'"
+
 
 def admit(
-    connection: sqlite3.Connection, owners: Owners, name: str, *, new: bool, sharing: bool = False
+    connection: sqlite3.Connection,
+    owners: Owners,
+    name: str,
+    *,
+    new: bool,
+    sharing: bool = False,
+    service: str | None = None,
 ) -> Tenant:
     """Refuse one more run if the tenant is unknown or at a limit, or would escape its cap."""
     tenant, now = find(connection, name), time.time()
@@ -22,9 +30,12 @@ def admit(
             f"The cap of {name} is kept at {server}: give --nats, or give it a cap on this"
             f" machine with `outlay tenant set {shlex.quote(name)} --usd DOLLARS`."
         )
+    if service == SHARED_ACCOUNT:
+        return tenant
     if new and tenant.runs_per_minute:
         count, oldest = connection.execute(
-            "SELECT count(*), min(created) FROM runs WHERE tenant = ? AND created > ?",
+            "SELECT count(*), min(created) FROM runs"
+            f" WHERE tenant = ? AND created > ? AND {_COUNTS}",
             (name, now - 60),
         ).fetchone()
         if count >= tenant.runs_per_minute:
@@ -33,7 +44,8 @@ def admit(
     if tenant.runs_at_once:
         owners.bury_dead(connection)
         (count,) = connection.execute(
-            "SELECT count(*) FROM runs WHERE owner IS NOT NULL AND +tenant = ?", (name,)
+            f"SELECT count(*) FROM runs WHERE owner IS NOT NULL AND +tenant = ? AND {_COUNTS}",
+            (name,),
         ).fetchone()
         if count >= tenant.runs_at_once:
             raise Busy(f"{name} may have {tenant.runs_at_once} runs at once: try later.", 5)

@@ -71,7 +71,8 @@ def unstreamed(message: Json, reply: Reply) -> Response:
     half = body[: len(body) // 2]
     match reply.fault:
         case "error":
-            return failure(500, "Internal server error", reply.error_code)
+            # It has been billed, which only a time-out may be.
+            return failure(504, "The request timed out", reply.error_code)
         case "cut" | "eof":
             return Response(200, [half], breaks=reply.fault == "cut")
         case "stall":

@@ -12,7 +12,7 @@ import pytest
 from pexpect.fdpexpect import fdspawn
 
 from outlay.testing import Reply, ScriptedModel, call
-from support.command import KEY, alive, wait_until
+from support.command import KEY, OUTLAY, alive, wait_until
 from support.forking import Forked
 from support.plain_agent import COMMAND
 from support.rig import runaway
@@ -58,6 +58,13 @@ def test_it_gets_a_token_and_its_streams_and_is_a_run_like_any_other(outlay, mon
         assert refused.code and "outside program's" in refused.err
     assert "+ANTHROPIC_API_KEY" in outlay("diff").out
     assert outlay("undo").code == 0 and not outlay.lines("env.txt")
+
+
+def test_a_run_that_it_starts_does_not_wait_for_it(outlay):
+    model = outlay.serve(ScriptedModel([call("write_file", path="a.txt", content="a"), "Done."]))
+    inner = *OUTLAY, "run", "Write.", "--no-plan", "--no-verify", "--deadline", 60
+    assert outlay("exec", *inner).code == 0 and outlay.lines("a.txt") == ["a"]
+    assert [run["spent_usd"] for run in outlay("runs", "--json").json] == [model.usd] * 2
 
 
 def test_it_needs_no_extra():

@@ -73,6 +73,14 @@ async def test_bytes_pings_and_betas_pass_as_they_come(signed):
     assert (spent.usd, spent.unconfirmed_usd) == (pytest.approx(0.0021), 0)
 
 
+@pytest.mark.parametrize("quotes", [b"", b', "system": "\\u0022\\u0022"'])
+async def test_of_a_key_that_is_there_twice_only_the_one_that_was_priced_is_sent(quotes):
+    sent = b'{"max_tokens": 99999%b, %b' % (quotes, json.dumps(asking()).encode()[1:])
+    async with served_by(lambda _: httpx2.Response(200, json=MESSAGE)) as (program, seen):
+        assert (await program.send(sent)).status == 200
+    assert b"99999" not in seen[0].content and json.loads(seen[0].content) == json.loads(sent)
+
+
 async def test_the_program_never_sees_the_key(monkeypatch):
     for name in ("ANTHROPIC_API_KEY", "UNDER_ANOTHER_NAME", "CLAUDE_CODE_OAUTH_TOKEN"):
         monkeypatch.setenv(name, KEY)

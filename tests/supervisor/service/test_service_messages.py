@@ -39,12 +39,13 @@ async def test_a_tenant_needs_a_token_and_a_cap_and_sees_its_spend_by_model(tmp_
         assert (await site.acme.post("/v1/messages", json=HELLO)).status_code == 429
         assert model.usd == 0
 
-        await site.supervisor.tenants.set("acme", usd=1)
+        await site.supervisor.tenants.set("acme", usd=1, runs_at_once=1, runs_per_minute=1)
         async with (
             listening(Starlette(routes=[Mount("/api", site.app)])) as url,
             async_client(Endpoint(f"{url}/api", site.tokens["acme"])) as client,
         ):
             await client.messages.create(**HELLO)
+            await reaches(site.acme, await start(site.acme), "completed")  # Calls are no run.
             async with client.messages.stream(**HELLO | {"model": "claude-haiku-5-5"}) as stream:
                 assert "Hello." in await stream.get_final_text()
             await site.supervisor.journal.tokens.revoke(site.tokens["acme"])

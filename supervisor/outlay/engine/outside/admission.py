@@ -32,7 +32,7 @@ class Admission:
         """Without `wait_for_turn`, it borrows at once from workers who have yet to move."""
         self._terms, self._allowance, self._stopping = terms, allowance, stopping
         self._wait_for_turn, self._treasury, self._controls = wait_for_turn, treasury, controls
-        self._clock = recorder.clock
+        self._clock, self._state = recorder.clock, recorder.state
 
     async def until_ready(
         self, request: OutsideRequest, dialogue: Dialogue, at_once: Callable[[], int]
@@ -46,9 +46,9 @@ class Admission:
                 order = self._last(request, dialogue, stop)
             elif self._must_wait_for_turn(order):
                 if stop := await self._until_its_turn(order):
-                    order = self._last(request, dialogue, _short_of_money(order, stop))
+                    order = self._last(request, dialogue, self._short_of_money(order, stop))
             elif stop := self._allowance.refusal(order):
-                stop = order.last_because or _short_of_money(order, stop)
+                stop = order.last_because or self._short_of_money(order, stop)
                 order = self._last(request, dialogue, stop)
             elif behind or (output := self._allowance.max_tokens(order, at_once())) is None:
                 await self._wait_for_room(order, at_once)
@@ -83,6 +83,9 @@ class Admission:
 
     def _last(self, request: OutsideRequest, dialogue: Dialogue, stop: Stop) -> Order:
         """A wrap-up. Raises `Refusal` if it is due none, or none can be paid for."""
+        if self._state.lacks_only_a_slice(stop.reason):  # It is run again, with more.
+            self._controls.halt(stop)
+            raise refusals.stopped(stop)
         is_due = not dialogue.wrapped_up and (dialogue.replies or not self._stopping.has_wrapped_up)
         order = (
             self._allowance.for_wrap_up(request, stop)
@@ -98,13 +101,16 @@ class Admission:
             self._stopping.wrapping_up(stop)
         return order
 
-
-def _short_of_money(order: Order, stop: Stop) -> Stop:
-    """A request that is only too uncertain is refused by itself, since the next may not be."""
-    if order.prompt.opaque and stop.reason in ("usd", "tokens", "tenant"):
-        raise Refusal(
-            400,
-            f"{order.prompt.opaque}: only the context window bounds the tokens of this block, and"
-            f" too little is left to set aside ${order.need.worst.usd:.2f} for that.",
-        )
-    return stop
+    def _short_of_money(self, order: Order, stop: Stop) -> Stop:
+        """A request that is only too uncertain is refused alone, since the next may not be."""
+        if (
+            order.prompt.opaque
+            and stop.reason in ("usd", "tokens", "tenant")
+            and not self._state.limits.is_slice
+        ):
+            raise Refusal(
+                400,
+                f"{order.prompt.opaque}: only the context window bounds the tokens of this block, and"
+                f" too little is left to set aside ${order.need.worst.usd:.2f} for that.",
+            )
+        return stop

@@ -31,6 +31,7 @@ from outlay.recent import Recent
 
 _MOST_PROMPTS, _MOST_THOUGHTS = 4_000, 100_000
 _OTHER_TOKENIZER = 2
+_AUTO = {"type": "auto"}
 
 Recall = Callable[[str], AsyncIterator[tuple[events.ModelCalled, events.ModelReplied]]]
 """Gives a tenant's latest calls from the journal."""
@@ -150,6 +151,8 @@ class Conversations:
             except Opaque:
                 opaque = opaque or part.field
         same_preamble = not parts or parts[0].place[0] == "messages"
+        # A wrap-up changes this alone, which is no reason to doubt the earlier count.
+        written += TURN_MARGIN * ((request.fields.get("tool_choice") or _AUTO) != _AUTO)
         known = thought + (earlier.tokens if earlier else 0)
         most = known + written + (TURN_MARGIN if same_preamble else FIRST_MARGIN)
         return _Sum(most, known + written // BYTES_PER_TOKEN, opaque)

@@ -11,7 +11,8 @@ from outlay.model.blocks import Block
 from outlay_protocol.attachments import MOST_PICTURE_TOKENS
 
 _PLAIN = ("text", "tool_use", "server_tool_use", "tool_removal")
-_COUNTED_APART = {"messages", "system", "tools", "max_tokens", "stream", "metadata", "diagnostics"}
+_COUNTED_APART = {"messages", "system", "tools", "tool_choice"}
+_NO_PART = {"max_tokens", "stream", "metadata", "diagnostics"}
 _BUILT_IN_TOOL = 16_000
 """Such as `bash_20250124`, whose description the server supplies."""
 _CITING = 6
@@ -38,7 +39,7 @@ class Part(NamedTuple):
 def preamble_of(request: OutsideRequest) -> list[Part]:
     """All but the messages."""
     fields = request.fields
-    rest = {name: value for name, value in fields.items() if name not in _COUNTED_APART}
+    rest = {name: fields[name] for name in fields.keys() - _COUNTED_APART - _NO_PART}
     return [
         _part({"type": "text", "fields": rest, "betas": request.betas}, "body"),
         *(_part(tool, "tools", n) for n, tool in enumerate(request.tools)),

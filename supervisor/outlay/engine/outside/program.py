@@ -15,6 +15,7 @@ from outlay.concurrency import task_group
 from outlay.engine.books.stops import Stop
 from outlay.engine.outside.tab import Tab
 from outlay.engine.outside.tabs import Proxy
+from outlay.snapshots.turns import variables_inside
 from outlay_protocol.errors import UsageError
 from outlay_workers.keeper import dismiss, kept
 
@@ -50,7 +51,7 @@ async def running(
             line = kept(*located(command, folder), shares_terminal=not how.get("start_new_session"))
             # Cancelling a start sends SIGKILL, the one signal after which a keeper can't clean up.
             with anyio.CancelScope(shield=True):
-                environment = proxy.environment(endpoint)
+                environment = proxy.environment(endpoint) | variables_inside(tab.run_id)
                 keeper = await anyio.open_process(line, cwd=folder, env=environment, **how)
         except (OSError, UsageError) as error:
             raise Stop("error", f"Its command could not be started: {error}") from error

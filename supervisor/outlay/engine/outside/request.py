@@ -71,7 +71,10 @@ class OutsideRequest:
     def read(cls, passing: Passing) -> "OutsideRequest":
         request = cls(_decoded(passing, _Shape), passing)
         request._check()
-        return request
+        # More quotation marks came than were read if a key is there twice. The server must see
+        # the one that was priced.
+        quotes = sum(map((passing.body or b"").count, (b'"', rb"\u0022")))
+        return request if quotes == request._encoded.count(b'"') else request.with_fields()
 
     @property
     def model(self) -> str:

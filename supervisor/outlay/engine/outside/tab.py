@@ -47,6 +47,7 @@ class Tab:
         self._terms, self._admission, self._allowance = terms, admission, allowance
         self._passage, self.stopping, self._conversations = passage, stopping, conversations
         self._meter, self._controls, self._recorder = meter, controls, recorder
+        self.run_id = recorder.state.id
         self._dialogues = Dialogues(terms.worker.id)
         self._line = anyio.Lock(fast_acquire=True)
         self._requests: set[anyio.CancelScope] = set()
@@ -122,7 +123,9 @@ class Tab:
             self.stopping.wrapped_up()
         elif replied.stop_reason == "max_tokens" and max_tokens < request.max_tokens:
             detail = f"A reply was cut off at {max_tokens:,} tokens."
-            self.stopping.cut(Stop(self._allowance.scarcest(order), detail))
+            self.stopping.cut(stop := Stop(self._allowance.scarcest(order), detail))
+            if self._recorder.state.lacks_only_a_slice(stop.reason):
+                self._controls.halt(stop)
 
     async def _with_thinking_known(self, request: OutsideRequest) -> OutsideRequest:
         if not (self._has_recalled or self._conversations.knows_its_thinking(request)):

@@ -29,7 +29,8 @@ async def test_a_failure_is_passed_on_and_never_retried(stream):
         Reply("Hi", fault="drop"): (502, True, True),
         Reply("Hi", fault="unreachable"): (502, True, False),
         Reply("Hi", fault="overloaded"): (200 if stream else 529, True, False),
-    } | ({Reply("Hi", fault="error"): (200, True, True)} if stream else {})
+        Reply("Hi", fault="error"): (200 if stream else 504, True, True),
+    }
     model = ScriptedModel(lambda request: list(cases)[request.attempt])
     async with on_account(model) as program:
         seen = [await program.send(asking(stream=stream)) for _ in cases]
@@ -105,9 +106,7 @@ async def test_no_mix_of_conversations_edits_and_faults_passes_a_hold(seed, monk
         monkeypatch.setattr("outlay.testing.prompt.BYTES_PER_TOKEN", 1)
 
     def script(request):
-        # An unstreamed "error" is a plain 500, which only this model bills.
-        faults = ["cut", "eof", "drop", "overloaded", "unreachable"]
-        faults += ["error"] * bool(request.body.get("stream"))
+        faults = ["cut", "eof", "drop", "overloaded", "unreachable", "error"]
         arguments = {"query": dice.random(), "size": dice.choice([10, 3_000, 40_000])}
         return Reply(
             "word " * dice.choice([0, 5, 500]),
@@ -144,7 +143,7 @@ async def test_no_mix_of_conversations_edits_and_faults_passes_a_hold(seed, monk
                 await program.send(body | {"stream": True}, headers=headers, patience=dice.random())
             with contextlib.suppress(ValueError):  # The reply was cut.
                 response = await program.turn(body, headers)
-                assert response.status in (200, 429, 502, 529), response.body
+                assert response.status in (200, 429, 502, 504, 529), response.body
                 if response.status == 429:
                     return
             if body["messages"][-1]["role"] == "assistant":

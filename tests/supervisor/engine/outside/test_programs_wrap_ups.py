@@ -61,7 +61,7 @@ async def test_a_runaway_uses_most_of_its_budget_and_work_that_fits_finishes(cac
 
     async with on_account(model := script(10**9)) as program:
         assert "fact about" in words(await program.work(task(max_tokens=128_000, **caching)))
-    assert model.usd > (3.9 if caching else 4.2)  # The last hold must allow for a cache miss.
+    assert model.usd > 4.4 and len(model.requests[-1].messages) > 1
     async with on_account(script(5), Budget(usd=1)) as program:
         assert words(await program.work(task(max_tokens=128_000, **caching))) == "answer k"
     assert ended(program.result) == ("completed", "done")

@@ -164,7 +164,9 @@ def test_from_a_file_it_dies_with_outlay_and_goes_on_after_a_resume(outlay, tmp_
 
     model = outlay.serve(ScriptedModel(by_part(a=script)))
     config = tmp_path / "outlay.toml"
-    config.write_text(f"[agents.coder]\ndescription = 'Codes.'\ncommand = {COMMAND}")
+    (tmp_path / "python").symlink_to(COMMAND[0])
+    beside = ["./python", *COMMAND[1:]]
+    config.write_text(f"[agents.coder]\ndescription = 'Codes.'\ncommand = {beside}")
     plan = tmp_path / "plan.json"
     plan.write_text('{"subtasks": [{"id": "a", "goal": "Do part-a.", "agent": "coder"}]}')
     flags = "--config", config, "--plan", plan, "--no-verify", "--usd", 0.5

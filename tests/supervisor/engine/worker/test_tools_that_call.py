@@ -9,7 +9,7 @@ from outlay.testing import Reply, ScriptedModel, call
 from support import cluster_rig
 from support.calling_tools import ask, ask_here, ask_later, loads_the_sdk
 from support.outside import converse
-from support.rig import job, run, runaway
+from support.rig import job, run, runaway, supervising
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +59,19 @@ async def test_an_agent_in_a_tool_stops_at_the_cap_and_the_run_still_answers():
     result = await run(model, Budget(usd=0.1), tools=[research])
     assert result.answer == "Found." and 0.05 < model.usd <= 0.1
     assert not model.requests[-2].may_call, "the agent had no wrap-up"
+
+
+@pytest.mark.parametrize("inner", [job(12, thinking=3_000), [Reply("answer k", thinking=15_000)]])
+async def test_in_a_batch_it_gets_a_larger_slice_rather_than_stop_short(inner):
+    def outer(request):
+        return request.results[0]["data"] if request.results else call("research")
+
+    model = ScriptedModel({"Inner.": inner, "Large": outer, "Small": "Done."})
+    async with supervising(model, [research]) as supervisor:
+        tasks = ["Large", *(f"Small {n}" for n in range(19))]
+        results = await supervisor.map(tasks, Budget(usd=2), progress=False)
+    assert [result.answer for result in results] == ["answer k", *["Done."] * 19]
+    assert sum(result.spent.usd for result in results) == pytest.approx(model.usd)
 
 
 async def test_a_call_that_outlasts_its_tool_is_charged(monkeypatch):
