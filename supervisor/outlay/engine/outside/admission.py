@@ -110,7 +110,7 @@ class Admission:
         ):
             raise Refusal(
                 400,
-                f"{order.prompt.opaque}: only the context window bounds the tokens of this block, and"
-                f" too little is left to set aside ${order.need.worst.usd:.2f} for that.",
+                f"{order.prompt.opaque}: only the context window bounds the tokens of this block,"
+                f" and too little is left to set aside ${order.need.worst.usd:.2f} for that.",
             )
         return stop
