@@ -134,7 +134,11 @@ async def write(path):
         await supervisor.resume(whole.id)
         gone = events.Change("old.txt", version_of(b"old"), None)
         await append(
-            supervisor.journal, whole.id, events.Changed([gone], ["b"]), events.Undone([gone.path])
+            supervisor.journal,
+            whole.id,
+            events.Changed([gone], ["b"]),
+            events.Undone([gone.path]),
+            events.ChangedForGood([".env"]),
         )
         await chat(path.with_suffix(".live"))
         await own_loop(supervisor)

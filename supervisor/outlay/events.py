@@ -214,6 +214,12 @@ class Changed(Event):
     """Those that had such a call under way."""
 
 
+class ChangedForGood(Event):
+    """An outside program has changed or deleted these, which are too secret or large to store."""
+
+    paths: list[str]
+
+
 class Undone(Event):
     """These paths are as they were before the run."""
 
@@ -460,6 +466,7 @@ AnyEvent = (
     | Surveyed
     | Tried
     | Changed
+    | ChangedForGood
     | Undone
     | Uncovered
     | Alert

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 import platformdirs
 
+from outlay.spec.agents import Agent
 from outlay_protocol.errors import UsageError
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -47,8 +49,7 @@ def _read(path: Path, known: click.Command) -> dict[str, Any]:
         raise UsageError(f"Can't read {path}: {error}") from error
     values: dict[str, Any] = {}
     if "agents" in document:
-        values["agents"] = document.pop("agents")  # Checked with the other options.
-        _anchor_commands(values["agents"], path.resolve().parent)
+        values["agents"] = _agents(document.pop("agents"), path)
     for key, value in document.items():
         name = key.replace("-", "_")
         if name not in params or name in values:
@@ -64,12 +65,18 @@ def _read(path: Path, known: click.Command) -> dict[str, Any]:
     return values
 
 
-def _anchor_commands(agents: Any, folder: Path) -> None:
-    """Like any path here. In the workspace, a program could be one that a model has written."""
-    for agent in agents.values() if isinstance(agents, dict) else ():
-        match agent:
+def _agents(tables: Any, path: Path) -> dict[str, Agent]:
+    agents = {}
+    for name, table in tables.items() if isinstance(tables, dict) else [("NAME", tables)]:
+        match table:
+            # Like any path here. In the workspace, it could be one that a model has written.
             case {"command": [str(program), *_]} if "/" in program:
-                agent["command"][0] = str(folder / Path(program).expanduser())
+                table["command"][0] = str(path.resolve().parent / Path(program).expanduser())
+        try:
+            agents[name] = msgspec.convert(table, Agent)
+        except (msgspec.ValidationError, UsageError) as error:
+            raise UsageError(f"{path}: [agents.{name}]: {error}".replace("$.", "")) from error
+    return agents
 
 
 def _convert(param: click.Parameter, value: Any, folder: Path) -> Any:

@@ -17,7 +17,7 @@ from outlay.concurrency import task_group
 from outlay.engine.books.stops import EXPLANATIONS
 from outlay.engine.outside.program import Ended, located, running
 from outlay.engine.outside.tab import Tab
-from outlay.engine.run.outcome import NO_CALL
+from outlay.engine.run.outcome import NO_CALL, beyond_undo
 from outlay.runtime.intake import NewAccount
 from outlay.runtime.run import Run
 from outlay.runtime.supervisor import Supervisor
@@ -26,7 +26,7 @@ from outlay_protocol.budget import Budget
 from outlay_protocol.result import Result
 from outlay_protocol.text import shorten, well_formed
 
-_STOPPED = 3
+_STOPPED, _NOT_STARTED = 3, 127
 _LONGEST_SILENT_START = 3.0
 _LONGEST_NAME = 10_000
 
@@ -52,6 +52,7 @@ class _Execution:
         self._status: int | None = None
         """The command's, unless Outlay stopped it."""
         self._signal = 0
+        self._last_failure: str | None = None
 
     async def carry_out(self, asked: NewAccount) -> int:
         under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
@@ -76,7 +77,8 @@ class _Execution:
             async with running(self._command, self._folder, tab, proxy, **how) as process:
                 status = await process.wait()
         self._status = None if tab.stopping.why_short else status
-        return Ended(status)
+        self._last_failure = tab.last_failure
+        return Ended.exited(status)
 
     async def _heed(self, signals: AsyncIterator[signal.Signals], run: Run) -> None:
         async for number in signals:
@@ -101,12 +103,17 @@ class _Execution:
         ]
         if self._status is None:
             said += [f"Stopped because {EXPLANATIONS[result.stop_reason]}.", result.error or ""]
+        if self._last_failure:
+            said.append(f"Its last request failed: {self._last_failure}")
         if changed := result.changed_files:
             said.append(f"It changed {counted(len(changed), 'file')}: see `outlay diff`.")
         if state.uncovered:
             said.append(f"{state.uncovered} What it changed can't be undone.")
+        if state.files.beyond_undo:
+            said.append(beyond_undo(state))
         _say(" ".join(filter(None, said)))
-        if self._status is not None and not any(w.turns for w in state.workers.values()):
+        asked = self._last_failure or any(worker.turns for worker in state.workers.values())
+        if self._status not in (None, _NOT_STARTED) and not asked:
             _say(f"WARNING: {NO_CALL}", "bold red")
 
 

@@ -85,6 +85,7 @@ async def diff(journal: "Journal", run_id: str) -> None:
 @with_records
 async def undo(journal: "Journal", run_id: str, keep: tuple[str, ...]) -> int:
     """Take back all that RUN changed in its workspace or, if something is in the way, nothing."""
+    from outlay.engine.run.outcome import beyond_undo
     from outlay.errors import InTheWay
     from outlay.runtime import review
 
@@ -104,6 +105,8 @@ async def undo(journal: "Journal", run_id: str, keep: tuple[str, ...]) -> int:
         say(f"To put that back: outlay diff {run_id} | git apply")
     else:
         click.echo("There is nothing to undo.")
+    if (state := await journal.state(run_id)).files.beyond_undo:
+        say(beyond_undo(state))
     return 0
 
 

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from outlay.concurrency import task_group
 from outlay.engine.outside.passage import Client
 from outlay.engine.outside.refusals import Refusal
-from outlay.engine.outside.request import OutsideRequest, check_countable
+from outlay.engine.outside.request import OutsideRequest, check_countable, off_loop
 from outlay.model.passing import Passing
 from outlay.model.reply import Reply
 from outlay.proxy.client import AsgiClient, Receive, Scope, Send
@@ -20,25 +20,28 @@ _FREE = re.compile(r"POST /messages/count_tokens|GET /models(/\w[\w.:@-]*)?", re
 _QUERY = re.compile(rb"[\w=&%.-]*")
 _FREE_SECONDS = 60.0
 
-Payer = Callable[[OutsideRequest, Client], Awaitable[None]]
-SignIn = Callable[[str], Awaitable[tuple["Gateway", Payer] | None]]
-"""From a token, if it is good."""
+
+class Payer(NamedTuple):
+    """Whom a token stands for."""
+
+    gateway: "Gateway"
+    pay: Callable[[OutsideRequest, Client], Awaitable[None]]
+    hear_of: Callable[[Refusal], None] = lambda _: None
 
 
 class MessagesApi:
-    def __init__(self, sign_in: SignIn) -> None:
+    def __init__(self, sign_in: Callable[[str], Awaitable[Payer | None]]) -> None:
         self._sign_in = sign_in
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = AsgiClient(scope, receive, send)
         try:
-            await self._answer(scope, client)
+            await self._answer(scope, client, await self._signed_in(client.headers))
         except Refusal as refusal:
             await client.refuse(refusal)
         await client.finish()
 
-    async def _answer(self, scope: Scope, client: AsgiClient) -> None:
-        gateway, pay = await self._signed_in(client.headers)
+    async def _answer(self, scope: Scope, client: AsgiClient, payer: Payer) -> None:
         # Some clients take the version to be part of the address that they are given.
         path = scope["path"].removeprefix(scope.get("root_path", "")).removeprefix("/v1")
         route, query = f"{scope['method']} {path}", scope["query_string"]
@@ -48,23 +51,32 @@ class MessagesApi:
                 404, f"Outlay serves only {served}, not {scope['method']} {scope['path']}."
             )
         target = f"/v1{path}?{query.decode()}".removesuffix("?")
+        if route == _PAID:
+            return await _pay_for(target, client, payer)
         body = await client.body() if scope["method"] == "POST" else None
         passing = Passing(target, client.headers, body)
-        if route != _PAID:
-            if body is not None:
-                check_countable(passing)
-            await gateway.relay(passing, client, reply := Reply(), _FREE_SECONDS)
-            raise Refusal(502, reply.error or "", may_pass=True)
-        request = OutsideRequest.read(passing)
-        async with task_group() as watching:
-            watching.start_soon(client.watch)
-            await pay(request, client)
-            watching.cancel_scope.cancel()
+        if body is not None:
+            await off_loop(passing, lambda: check_countable(passing))
+        await payer.gateway.relay(passing, client, reply := Reply(), _FREE_SECONDS)
+        raise Refusal(502, reply.error or "", may_pass=True)  # Unless it has had its response.
 
-    async def _signed_in(self, headers: dict[str, str]) -> tuple["Gateway", Payer]:
+    async def _signed_in(self, headers: dict[str, str]) -> Payer:
         """A client may send a credential of its own beside the token."""
         bearer = headers.get("authorization", "").partition(" ")[2]
         for token in filter(None, map(str.strip, (headers.get("x-api-key", ""), bearer))):
             if found := await self._sign_in(token):
                 return found
         raise Refusal(401, "This is Outlay, and the key is not one of its tokens, or has expired.")
+
+
+async def _pay_for(target: str, client: AsgiClient, payer: Payer) -> None:
+    try:
+        passing = Passing(target, client.headers, await client.body())
+        request = await off_loop(passing, lambda: OutsideRequest.read(passing))
+        async with task_group() as watching:
+            watching.start_soon(client.watch)
+            await payer.pay(request, client)
+            watching.cancel_scope.cancel()
+    except Refusal as refusal:
+        payer.hear_of(refusal)
+        raise

@@ -67,5 +67,6 @@ class Loopback:
     async def _serve(self, listening: socket.socket) -> None:
         await serve(MessagesApi(self._sign_in), await SocketListener.from_socket(listening))
 
-    async def _sign_in(self, token: str) -> tuple["Gateway", Payer] | None:
-        return (self._gateway, tab.take) if (tab := self._tabs.get(token)) else None
+    async def _sign_in(self, token: str) -> Payer | None:
+        tab = self._tabs.get(token)
+        return Payer(self._gateway, tab.take, tab.hear_of) if tab else None

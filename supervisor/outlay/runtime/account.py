@@ -15,7 +15,7 @@ from outlay.engine.run.outcome import spent_from
 from outlay.runtime.dispatcher import Dispatcher
 from outlay.runtime.intake import NewAccount
 from outlay.runtime.run import Run
-from outlay_protocol.errors import OutlayError
+from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.messages import Endpoint
 from outlay_protocol.result import Result, Spent, StopReason
 
@@ -27,6 +27,7 @@ class Account:
     def __init__(self, run: Run, tab: Tab, endpoint: Endpoint, proxy: Proxy) -> None:
         self._run, self._tab, self._endpoint, self._proxy = run, tab, endpoint, proxy
         self.run_id, self.url, self.token = run.id, endpoint.url, endpoint.token
+        self._is_open = True
 
     @cached_property
     def client(self) -> "anthropic.AsyncAnthropic":
@@ -52,7 +53,15 @@ class Account:
 
     async def result(self) -> Result:
         """The run's, once the block has ended."""
+        if self._is_open and not self._run.done:
+            raise UsageError("An account has a result only after its block: see `spent` for now.")
         return await self._run.result()
+
+    async def _close(self) -> None:
+        self._is_open = False
+        if "client" in vars(self):
+            with anyio.CancelScope(shield=True):
+                await self.client.close()
 
 
 class Visit:
@@ -82,7 +91,7 @@ class Visit:
         return self.tab
 
     def leave(self, error: BaseException | None = None) -> None:
-        self._ended = Ended(1, errors=repr(error)) if error else Ended(0)
+        self._ended = Ended(1, failure=f"Its block raised {error!r:.500}.") if error else Ended(0)
         self._left.set()
 
     async def _stay(self, tab: Tab) -> Ended:
@@ -101,9 +110,7 @@ async def opened(dispatcher: Dispatcher, asked: NewAccount) -> AsyncIterator[Acc
             try:
                 yield account
             finally:
-                if "client" in vars(account):
-                    with anyio.CancelScope(shield=True):
-                        await account.client.close()
+                await account._close()
         visit.leave()
     except Exception as error:
         visit.leave(error)

@@ -4,23 +4,18 @@ import functools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from outlay.engine.books.stops import Stop
 from outlay.engine.outside import refusals
 from outlay.engine.outside.passage import Client
 from outlay.engine.outside.refusals import Refusal
 from outlay.engine.outside.request import OutsideRequest
-from outlay.errors import Busy
 from outlay.proxy.api import Payer
 from outlay.runtime.dispatcher import Dispatcher
 from outlay.runtime.shared_accounts import SharedAccounts
 from outlay.runtime.supervisor import Supervisor
 from outlay_protocol.errors import OutlayError
 from outlay_protocol.pulse import Pulse
-
-if TYPE_CHECKING:
-    from outlay.model.gateway import Gateway
 
 _log = logging.getLogger("outlay")
 
@@ -37,7 +32,7 @@ class TenantsCalls:
         self._closing = True
         await self._one_ended.until(lambda: not self._under_way)
 
-    async def sign_in(self, token: str) -> tuple["Gateway", Payer] | None:
+    async def sign_in(self, token: str) -> Payer | None:
         with _explained():
             dispatcher = self._supervisor.dispatcher
             if not (tenant := await dispatcher.journal.tokens.tenant_of(token)):
@@ -49,7 +44,7 @@ class TenantsCalls:
             message = f"The tenant {tenant} has no cap, so its operator must set one first."
             raise Refusal(403, message)
         pay = functools.partial(self._pay, dispatcher, tenant, min(caps))
-        return dispatcher.intake.services.gateway, pay
+        return Payer(dispatcher.intake.services.gateway, pay)
 
     async def _pay(
         self,
@@ -76,9 +71,7 @@ class TenantsCalls:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except Busy as error:
-        raise Refusal(503, str(error), may_pass=True) from error
     except OutlayError as error:
-        # Its message may name the server's files, so it is for the operator alone.
+        # Its message may name the server's files and addresses, so it is for the operator alone.
         _log.error("A request failed: %s", error)
         raise Refusal(503, "The server can't take calls just now.", may_pass=True) from error

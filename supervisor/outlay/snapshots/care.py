@@ -1,12 +1,13 @@
 """What is done with each thing in a workspace: a command may change only what can be put back."""
 
+import itertools
 import os
 import stat
 from collections.abc import Callable, Iterable
 from enum import Enum
 from pathlib import Path
 
-from outlay.snapshots import caches
+from outlay.snapshots import caches, unguarded
 from outlay_protocol.paths import Paths
 from outlay_workers.files.credentials import (
     SECRET_FOLDERS,
@@ -39,13 +40,18 @@ class Carer:
         exposed: Iterable[Path],
         private: Iterable[Path],
         holds_key: Callable[[bytes], bool],
+        *,
+        for_programs: bool = False,
     ) -> None:
+        """No sandbox guards ignored files from outside programs, so some are kept for those."""
         self.root, self.holds_key, self.for_tenant = root, holds_key, is_tenants(root)
         self._unreadable, self._unwritable = unreadable, unwritable
         self._exposed = tuple(f"{place}/" for place in exposed if root in place.parents)
         self._private = {str(place) for place in private}
         self._ignored: set[str] = set()
-        self._perhaps_output: set[str] = set()
+        self._kept_though_ignored: set[str] = set()
+        self._entries_to_spare = unguarded.MOST_ENTRIES * for_programs
+        self._bytes_to_spare = unguarded.MOST_BYTES
 
     @property
     def has_denials(self) -> bool:
@@ -76,14 +82,27 @@ class Carer:
         if caches.is_cache(place, ignores, is_folder=is_folder):
             return Care.CACHE
         if is_folder and caches.is_named_like_output(place):
-            self._perhaps_output.add(f"{path}/")
-        if f"{path}/".startswith(tuple(self._perhaps_output)):
-            return Care.KEPT  # A build may need to write there.
+            self._kept_though_ignored.add(f"{path}/")  # A build may need to write there.
+        if f"{path}/".startswith(tuple(self._kept_though_ignored)):
+            return Care.KEPT
         if len(self._ignored) < _MOST_IGNORED and ignores.matches(place, is_folder=is_folder):
-            self._ignored.add(path)
+            if path in self._ignored or not self._can_spare(place):
+                self._ignored.add(path)
+            elif is_folder:
+                self._kept_though_ignored.add(f"{path}/")
         if path not in self._ignored:
             return Care.KEPT
         return self.of_secret(path) if is_private_key(place) else Care.READ_ONLY
+
+    def _can_spare(self, place: str) -> bool:
+        if not self._entries_to_spare or is_private_key(place):
+            return False
+        found = itertools.islice(unguarded.entries_at(place), self._entries_to_spare + 1)
+        sizes = [status.st_size for status in found]
+        if fits := len(sizes) <= self._entries_to_spare and sum(sizes) <= self._bytes_to_spare:
+            self._entries_to_spare -= len(sizes)
+            self._bytes_to_spare -= sum(sizes)
+        return fits
 
     def of_made(self, path: str, status: os.stat_result, ignores: Ignores) -> Care:
         place, is_folder = self.place(path), stat.S_ISDIR(status.st_mode)

@@ -31,5 +31,6 @@ def scanner_for(
         exposed=exposed_paths(settings.expose, root),
         private=[*private_places(), *archive.state_files],
         holds_key=redactor.finds_key_in,
+        for_programs=settings.account or settings.has_commands,
     )
     return Scanner(carer, archive.contents, limited=not frozen)

@@ -51,6 +51,7 @@ class ChangedFiles:
         self._under_way: dict[tuple[str, str], _Deed] = {}
         self.undone: set[str] = set()
         """These are still among the spans, so that `diff` can redo them, until a resume."""
+        self.beyond_undo: set[str] = set()
         self.contents: dict[str, bytes] = {}
         """By id, those that format 1 kept in its events."""
 
@@ -93,6 +94,8 @@ class ChangedFiles:
                     self._deeds.remove(deed)
             case events.Changed():
                 self._add(event.seq, event.workers, event.changes, sure=True)
+            case events.ChangedForGood():
+                self.beyond_undo.update(map(native, event.paths))
             case events.Undone():
                 self.undone.update(map(native, event.paths))
             case events.RunResumed() if self.undone:

@@ -150,6 +150,8 @@ class RunState:
             case events.ToolStarted() | events.ToolEnded() | events.Changed() | events.Undone():
                 self.files.apply(event)
                 self.has_acted |= isinstance(event, events.ToolStarted) and event.effect != "read"
+            case events.ChangedForGood():
+                self.files.apply(event)
             case events.ProgramEnded():
                 self.has_acted = True
                 self._heard(event)

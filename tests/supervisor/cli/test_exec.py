@@ -67,6 +67,32 @@ def test_a_run_that_it_starts_does_not_wait_for_it(outlay):
     assert [run["spent_usd"] for run in outlay("runs", "--json").json] == [model.usd] * 2
 
 
+def test_undo_covers_ignored_files_and_names_what_it_cannot_put_back(outlay, monkeypatch):
+    monkeypatch.setattr("outlay.snapshots.unguarded.MOST_BYTES", 50_000)
+    outlay.serve(ScriptedModel())
+    files = {
+        ".gitignore": "*.db\ndata/\nhuge/\n",
+        "app.db": "rows",
+        "data/a": "a",
+        "huge/b": "b" * 99_999,
+    }
+    for name, text in (files | {".env": "PASSWORD=1", "other.key": "k"}).items():
+        (outlay.workspace / name).parent.mkdir(exist_ok=True)
+        (outlay.workspace / name).write_text(text)
+    subprocess.run(["git", "init", "-q"], check=True)
+    ran = outlay("exec", "sh", "-c", "rm -r data .env; echo broken | tee app.db huge/b")
+    undone = outlay("undo")
+    assert (outlay.lines("app.db"), outlay.lines("data/a")) == (["rows"], ["a"])
+    assert all("for undo to put back: .env, huge\n" in each.err for each in (ran, undone))
+
+
+def test_the_closing_line_says_why_the_last_request_failed(outlay):
+    outlay.serve(ScriptedModel([Reply("No credit here.", status=403)]))
+    code, _, err = outlay("exec", *COMMAND, "Go.")
+    assert code == 1 and "Its last request failed: The model's server answered 403" in err
+    assert "WARNING" not in err
+
+
 def test_it_needs_no_extra():
     absent = "starlette uvicorn nats mcp pypdfium2 anthropic"
     code = (

@@ -6,11 +6,9 @@ import pytest
 
 from outlay import Budget
 from outlay.testing import ScriptedModel
-from support.outside import LOOKUP, asking, on_account, task
+from support.outside import LOOKUP, asking, at_once, on_account, task
 from support.relay import Relay, refusing
 from support.rig import ended
-
-pytestmark = pytest.mark.virtual_time
 
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 ADDED = {"type": "tool_addition", "tool": {"definition": SEARCH}}
@@ -35,6 +33,7 @@ def nested(depth):
     return json.dumps(asking(["?"])).replace('"?"', block).encode()
 
 
+@pytest.mark.virtual_time
 async def test_a_request_whose_cost_has_no_bound_is_refused_by_its_field():
     harmless = {
         "tools": [
@@ -93,6 +92,7 @@ def spoilt(value, wrong):
 
 
 @pytest.mark.parametrize("wrong", [None, 10**400, [[]], {"type": {}}], ids=lambda w: str(w)[:6])
+@pytest.mark.virtual_time
 async def test_a_wrong_shape_anywhere_is_refused_here_or_by_the_server(wrong):
     text = {"type": "text", "text": "a"}
     document = {"type": "document", "source": {"type": "content", "content": [text]}}
@@ -111,3 +111,16 @@ async def test_a_wrong_shape_anywhere_is_refused_here_or_by_the_server(wrong):
         (True, "error")
     }
     assert model.bodies and program.result.spent.usd == 0
+
+
+async def test_a_request_of_very_many_parts_keeps_no_other_waiting():
+    huge = task()
+    huge["messages"] += [{"role": role, "content": "a"} for role in ("assistant", "user")] * 5_000
+    answered = []
+
+    async def send(body):
+        answered.append((await program.send(body)).status)
+
+    async with on_account(ScriptedModel(), Budget(usd=0.004)) as program:
+        await at_once([send(huge), send(asking(max_tokens=9))])
+    assert answered == [200, 429]

@@ -10,8 +10,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import NamedTuple
 
-import anyio
-
 from outlay import events
 from outlay.engine.outside.parts import (
     Opaque,
@@ -46,8 +44,8 @@ class Prompt(NamedTuple):
     opaque: str | None
     """The field, if any, that only the model's context window bounds."""
     digests: Sequence[int]
-    keys: tuple[int, int]
-    """Under which a later prompt will look for it: its last turn's, and its preamble's."""
+    keys: Sequence[int]
+    """Under which a later prompt will look for it: its last turn's, tools' and preamble's."""
 
 
 class _Counted(NamedTuple):
@@ -77,10 +75,14 @@ class Conversations:
         self._prompts: Recent[int, _Counted] = Recent(_MOST_PROMPTS)
         self._thoughts: Recent[int, _Thought] = Recent(_MOST_THOUGHTS)
 
-    def size_up(self, request: OutsideRequest, tenant: str, window: int | None) -> Prompt:
+    def size_up(
+        self, request: OutsideRequest, tenant: str, window: int | None, now: float
+    ) -> Prompt:
+        """It changes nothing, so that it can run in a thread."""
         parts = preamble_of(request)
         scope = tenant, request.model
-        keys = [hash((scope, *(part.digest for part in parts)))]
+        tools = [part for part in parts if part.place[0] == "tools"]
+        keys = [hash((scope, *(part.digest for part in some))) for some in (tools, parts)]
         for index, message in enumerate(request.messages):
             parts += (own := list(parts_of(message, index)))
             if not index or message["role"] == "assistant":
@@ -92,22 +94,25 @@ class Conversations:
             doubted = _doubted(parts, new)
             sizes = self._sum(doubted, request, earlier), self._sum(parts, request, None)
             size = min(sizes, key=lambda each: (bool(each.opaque), each.most))
-        elif earlier and anyio.current_time() < earlier.at + CACHE_SECONDS:
+        elif earlier and now < earlier.at + CACHE_SECONDS:
             cached = earlier.cached
         most = size.most
         if size.opaque and not (most := window or 0):
             raise unbounded(size.opaque, "this block for a model of unknown context window")
         digests = array("q", (part.digest for part in parts))
-        return Prompt(most, size.likely, cached, size.opaque, digests, (keys[-1], keys[0]))
+        return Prompt(most, size.likely, cached, size.opaque, digests, (keys[-1], *keys[:2]))
 
     def remember(self, prompt: Prompt, usage: Usage, cleared: int, began: float) -> None:
         """`cleared` are the tokens that the server's own edits took out of it."""
         if usage.prompt:
             tokens, cached = usage.prompt + cleared, usage.prompt - usage.input
-            turn, preamble = prompt.keys
+            turn, *starts = prompt.keys
             self._prompts[turn] = counted = _Counted(prompt.digests, tokens, cached, began)
-            shortest = self._prompts.get(preamble)
-            self._prompts[preamble] = shortest if shortest and shortest.tokens < tokens else counted
+            for start in starts:
+                shortest = self._prompts.get(start)
+                self._prompts[start] = (
+                    shortest if shortest and shortest.tokens < tokens else counted
+                )
 
     def remember_thinking(self, call: events.ModelCalled, reply: events.ModelReplied) -> None:
         tokens = reply.usage.output or call.max_tokens
@@ -160,7 +165,6 @@ class Conversations:
     def _thinking(self, seal: str, model: str) -> int:
         if not (thought := self._thoughts.get(hash(seal))):
             raise Opaque
-        self._thoughts.move_to_end(hash(seal))
         return thought.tokens * (1 if thought.model == model else _OTHER_TOKENIZER)
 
 

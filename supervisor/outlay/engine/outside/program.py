@@ -17,15 +17,24 @@ from outlay.engine.outside.tab import Tab
 from outlay.engine.outside.tabs import Proxy
 from outlay.snapshots.turns import variables_inside
 from outlay_protocol.errors import UsageError
+from outlay_protocol.text import one_line
 from outlay_workers.keeper import dismiss, kept
 
 _SECONDS_TO_EXIT, _KEEPER_SECONDS = 1.0, 5.0
+_LAST_WORDS = 500
 
 
 class Ended(NamedTuple):
     status: int
     output: str = ""
-    errors: str = ""
+    failure: str | None = None
+    """What went wrong, in a sentence or two."""
+
+    @classmethod
+    def exited(cls, status: int, output: str = "", errors: str = "") -> "Ended":
+        said = " ".join(one_line(text[-_LAST_WORDS:], _LAST_WORDS) for text in (output, errors))
+        failure = f"It exited with status {status}. {said.strip()}".strip()
+        return cls(status, output, failure if status else None)
 
 
 Guest = Callable[[Tab], Awaitable[Ended]]

@@ -42,12 +42,13 @@ def unbounded(field: str, what: str) -> Refusal:
 
 
 def unpriced(model: str) -> Refusal:
-    return Refusal(400, f"model: Outlay knows no price for {model!r:.100}: check it, or state one.")
+    return Refusal(
+        400,
+        f"model: Outlay knows no price for {model!r:.100}: check it, or have one stated.",
+    )
 
 
-def stopped(stop: Stop) -> Refusal:
-    why = f"Outlay allows no more calls, because {EXPLANATIONS[stop.reason]}."
-    if stop.reason == "error":  # Its detail may name the server's files.
-        return Refusal(429, f"{why} See the run's result.")
-    needed = f" This one needs ${stop.needed.usd:.4f}." if stop.needed else ""
-    return Refusal(429, f"{why}{needed * (stop.reason in ('usd', 'tenant'))} {stop.detail or ''}")
+def stopped(stop: Stop, more: str = "") -> Refusal:
+    # An error's detail may name the server's files.
+    detail = "See the run's result." if stop.reason == "error" else more or stop.detail or ""
+    return Refusal(429, f"Outlay refuses this call, because {EXPLANATIONS[stop.reason]}. {detail}")

@@ -1,20 +1,24 @@
 """A program's request: checked, and refused if it asks for work whose cost has no bound."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
+import anyio.to_thread
 import msgspec
 
 from outlay.engine.outside.refusals import Refusal, unbounded
 from outlay.model.blocks import Block, text_blocks
 from outlay.model.passing import Passing
 
+T = TypeVar("T")
+
 LEAST_THINKING = 1_024
 """The API's smallest `budget_tokens`, which must be below `max_tokens`."""
 _MOST_OBJECTS, _DEEPEST = 200_000, 128
+_MANY_OBJECTS = 5_000
 _TOO_DEEP = f"it is nested over {_DEEPEST} deep"
 _NESTING = (dict, list)
 _UNBOUNDED = {
@@ -94,7 +98,9 @@ class OutsideRequest:
 
     @property
     def may_call_tools(self) -> bool:
-        return bool(self.tools) and (self.fields.get("tool_choice") or {}).get("type") != "none"
+        """As it chooses. One tool that it is made to call is only the shape of its answer."""
+        choice = (self.fields.get("tool_choice") or {}).get("type")
+        return bool(self.tools) and choice not in ("none", "tool")
 
     @property
     def is_main(self) -> bool:
@@ -174,6 +180,13 @@ class OutsideRequest:
                 raise unbounded(f"context_management.edits.{n}", f"the edit {kind!r:.60}")
         for n, tool in enumerate(self.tools):
             check_tool(tool, f"tools.{n}")
+
+
+async def off_loop(passing: Passing, work: Callable[[], T]) -> T:
+    """A request of very many parts takes seconds to go through, which no other should wait for."""
+    if (passing.body or b"").count(b"{") < _MANY_OBJECTS:
+        return work()
+    return await anyio.to_thread.run_sync(work)
 
 
 def check_countable(passing: Passing) -> None:

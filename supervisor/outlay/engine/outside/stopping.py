@@ -7,20 +7,21 @@ from contextlib import contextmanager
 import anyio
 
 from outlay.engine.books.stops import Stop
+from outlay.engine.outside.request import OutsideRequest
 from outlay_protocol.pulse import Pulse
 
-_AFTER_REFUSAL, _AFTER_WRAP_UP, _AWAITING_WRAP_UP = 2.0, 10.0, 300.0
+_AFTER_REFUSAL, _AFTER_WRAP_UP, _WHILE_OTHERS_GO_ON = 2.0, 10.0, 300.0
 
 
 class Stopping:
     def __init__(self) -> None:
         self.stop: Stop | None = None
-        """Once its main conversation is due a wrap-up, nothing more may start."""
-        self.has_wrapped_up = False
+        """Once its last conversation has been wrapped up, nothing more may start."""
         self.is_shared = False
-        """Many programs make the calls, so one's wrap-up doesn't stop the others."""
+        """Many programs make the calls, so no conversation is the last."""
         self._setback: Stop | None = None
-        """A refusal or a cut reply, which counts only until a later call gets through."""
+        """A wrap-up, a refusal or a cut reply, which counts only until the work goes on."""
+        self._sub_agents: set[tuple[str, ...]] = set()
         self._kill_at = math.inf
         self._in_flight = 0
         self._changed = Pulse()
@@ -30,10 +31,14 @@ class Stopping:
         return self.stop or self._setback
 
     @contextmanager
-    def during_call(self) -> Iterator[None]:
+    def during_call(self, request: OutsideRequest, last_because: Stop | None) -> Iterator[None]:
         self._in_flight += 1
         if not self.stop:
-            self._setback, self._kill_at = None, math.inf
+            self._kill_at = math.inf
+        if request.sub_agent:
+            self._sub_agents.add(request.sub_agent)
+        else:
+            self._setback = last_because
         try:
             yield
         finally:
@@ -41,20 +46,20 @@ class Stopping:
             self._kill_at = max(self._kill_at, anyio.current_time() + _AFTER_REFUSAL)
             self._changed.send()
 
-    def wrapping_up(self, stop: Stop) -> None:
-        if not self.is_shared:
+    def wrapped_up(self, stop: Stop, *, alone: bool, too_large: bool) -> None:
+        """A main conversation has been. If its first request was `too_large`, another may fit."""
+        if self._sub_agents:  # Each that worked in the background may yet wake it with its news.
+            self._sub_agents.pop()
+        elif alone and not (too_large or self.is_shared):
             self.stop = self.stop or stop
-
-    def wrapped_up(self) -> None:
-        self.has_wrapped_up = not self.is_shared
-        self._kill_within(_AFTER_WRAP_UP)
+        self._kill_within(_AFTER_WRAP_UP if alone else _WHILE_OTHERS_GO_ON)
 
     def cut(self, stop: Stop) -> None:
         self._setback = stop
 
-    def refused(self, stop: Stop, *, has_more_to_say: bool) -> None:
+    def refused(self, stop: Stop, *, alone: bool) -> None:
         self._setback = stop
-        self._kill_within(_AWAITING_WRAP_UP if has_more_to_say else _AFTER_REFUSAL)
+        self._kill_within(_AFTER_REFUSAL if alone or self.stop else _WHILE_OTHERS_GO_ON)
 
     async def until_up(self) -> None:
         """Never while a paid call is in flight."""

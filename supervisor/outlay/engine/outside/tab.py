@@ -10,20 +10,15 @@ from contextlib import ExitStack, contextmanager, suppress
 import anyio
 
 from outlay import events
-from outlay.engine.books.controls import Controls
 from outlay.engine.books.meter import Hold, Meter
-from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal, Stop
 from outlay.engine.outside import refusals
-from outlay.engine.outside.admission import Admission
-from outlay.engine.outside.allowance import Allowance, Order
+from outlay.engine.outside.admission import Admission, Call
+from outlay.engine.outside.allowance import Order
 from outlay.engine.outside.conversations import Conversations
-from outlay.engine.outside.dialogues import Dialogue, Dialogues
 from outlay.engine.outside.passage import Client, Passage
 from outlay.engine.outside.refusals import Refusal
 from outlay.engine.outside.request import OutsideRequest
-from outlay.engine.outside.stopping import Stopping
-from outlay.engine.outside.terms import Terms
 from outlay.errors import JournalError
 from outlay_protocol.pulse import Pulse
 
@@ -34,21 +29,19 @@ _TENANT_WAIT = 0.05
 class Tab:
     def __init__(
         self,
-        terms: Terms,
         admission: Admission,
-        allowance: Allowance,
         passage: Passage,
-        stopping: Stopping,
         conversations: Conversations,
         meter: Meter,
-        controls: Controls,
-        recorder: Recorder,
     ) -> None:
-        self._terms, self._admission, self._allowance = terms, admission, allowance
-        self._passage, self.stopping, self._conversations = passage, stopping, conversations
-        self._meter, self._controls, self._recorder = meter, controls, recorder
-        self.run_id = recorder.state.id
-        self._dialogues = Dialogues(terms.worker.id)
+        self._admission, self._passage = admission, passage
+        self._conversations, self._meter = conversations, meter
+        self._terms, self._allowance = admission.terms, admission.allowance
+        self._dialogues, self.stopping = admission.dialogues, admission.stopping
+        self._controls, self._recorder = admission.controls, admission.recorder
+        self.run_id = self._recorder.state.id
+        self.last_failure: str | None = None
+        """Why its latest request got no reply, if it didn't."""
         self._line = anyio.Lock(fast_acquire=True)
         self._requests: set[anyio.CancelScope] = set()
         self._one_ended = Pulse()
@@ -63,15 +56,19 @@ class Tab:
         with self._under_way() as scope:
             client.on_hang_up(scope.cancel)
             request = await self._with_thinking_known(request)
-            dialogue, results = self._dialogues.continued_by(request)
-            for result in results:
-                result.counted = self._terms.purse().unspent.tool_calls > 0
-                self._recorder.emit(result)
-            replied = None
-            while not replied:
-                replied = await self._attempt(request, dialogue, client)
+            with self._dialogues.following(request) as (dialogue, results):
+                for result in results:
+                    result.counted = self._terms.purse().unspent.tool_calls > 0
+                    self._recorder.emit(result)
+                replied = None
+                while not replied:
+                    replied = await self._attempt(Call(request, dialogue), client)
+            self.last_failure = None
             if replied.error:
                 raise Refusal(502, replied.error, may_pass=True)
+
+    def hear_of(self, refusal: Refusal) -> None:
+        self.last_failure = str(refusal)
 
     async def aclose(self) -> None:
         """Unless it is cancelled, calls get a moment to end, as a cut one costs its worst case."""
@@ -85,47 +82,48 @@ class Tab:
             with anyio.CancelScope(shield=True):
                 await self._one_ended.until(lambda: self.is_idle)
 
-    async def _attempt(
-        self, request: OutsideRequest, dialogue: Dialogue, client: Client
-    ) -> events.ModelReplied | None:
+    async def _attempt(self, call: Call, client: Client) -> events.ModelReplied | None:
         """Requests wait for room in order of arrival, and leave the line once they have it."""
         await self._meter.look_at_cap()
-        await self._line.acquire()
+        order, output = await self._admission.order_for(call), call.request.max_tokens
         with ExitStack() as in_line:
-            in_line.callback(self._line.release)
+            if waits := not self._admission.may_skip_the_line(call, order):
+                await self._line.acquire()
+                in_line.callback(self._line.release)
             for tries in itertools.count():
-                order, output = await self._admission.until_ready(request, dialogue, self._at_once)
+                if waits:
+                    order, output = await self._admission.until_ready(call, order, self._at_once)
                 with self._meter.open(order.quote.worst(output), self._say_waiting) as hold:
                     if (granted := await _within_cap(hold, order, output)) is not None:
                         in_line.close()
-                        with self.stopping.during_call():
-                            replied = await self._passage.send(hold, order, granted, client)
-                        if replied and replied.kept:
-                            self._follow(request, dialogue, order, replied, granted)
-                        return replied
+                        return await self._send(call, order, hold, granted, client)
                 if not tries:
                     self._say_waiting()
                 await anyio.sleep(_TENANT_WAIT)
-        raise AssertionError
+                if not waits:
+                    break
+        return None
 
-    def _follow(
-        self,
-        request: OutsideRequest,
-        dialogue: Dialogue,
-        order: Order,
-        replied: events.ModelReplied,
-        max_tokens: int,
-    ) -> None:
-        dialogue.wrapped_up = bool(order.last_because)
+    async def _send(
+        self, call: Call, order: Order, hold: Hold, max_tokens: int, client: Client
+    ) -> events.ModelReplied | None:
+        request, dialogue, stop = *call, order.last_because
+        with self.stopping.during_call(request, stop):
+            replied = await self._passage.send(hold, order, max_tokens, client)
+        if not (replied and replied.kept):
+            return replied
+        dialogue.wrapped_up = bool(stop)
         self._dialogues.replied(dialogue, replied)
         self._allowance.replied(request, order, goes_on=replied.stop_reason == "tool_use")
-        if order.last_because and request.is_main:
-            self.stopping.wrapped_up()
+        if stop and request.is_main:
+            too_large = stop.reason in ("usd", "tokens", "tenant") and not dialogue.replies
+            alone = not self._dialogues.beside(dialogue)
+            self.stopping.wrapped_up(stop, alone=alone, too_large=too_large)
         elif replied.stop_reason == "max_tokens" and max_tokens < request.max_tokens:
-            detail = f"A reply was cut off at {max_tokens:,} tokens."
-            self.stopping.cut(stop := Stop(self._allowance.scarcest(order), detail))
+            self.stopping.cut(stop := self._allowance.cut(order, max_tokens))
             if self._recorder.state.lacks_only_a_slice(stop.reason):
                 self._controls.halt(stop)
+        return replied
 
     async def _with_thinking_known(self, request: OutsideRequest) -> OutsideRequest:
         if not (self._has_recalled or self._conversations.knows_its_thinking(request)):
@@ -160,6 +158,10 @@ class Tab:
 
 async def _within_cap(hold: Hold, order: Order, output: int) -> int | None:
     """If the cap has too little left, the meter now knows that, and so will the next look."""
+    # All of it if that is free, since a program can't be told to write less.
+    whole = order.quote.worst(output).nano_usd
+    if (await hold.reserve(whole, whole)).nano_usd is not None:
+        return output
     with suppress(Stop):
         return await hold.reserve_output(order.appetite, order.quote, output)
     return None

@@ -12,6 +12,7 @@ from outlay.engine.books.treasury import Treasury
 from outlay.engine.outside.admission import Admission, WaitForTurn
 from outlay.engine.outside.allowance import Allowance
 from outlay.engine.outside.conversations import Conversations
+from outlay.engine.outside.dialogues import Dialogues
 from outlay.engine.outside.passage import Passage
 from outlay.engine.outside.stopping import Stopping
 from outlay.engine.outside.tab import Tab
@@ -41,21 +42,19 @@ class Tabs:
     recorder: Recorder
 
     def open(self, terms: Terms, wait_for_turn: WaitForTurn | None = None) -> aclosing[Tab]:
-        meter, treasury, controls, recorder = (
-            self.meter,
-            self.treasury,
-            self.controls,
-            self.recorder,
-        )
-        memory, stopping = self.conversations, Stopping()
-        allowance = Allowance(terms, memory, meter, recorder.state)
+        memory, treasury, recorder = self.conversations, self.treasury, self.recorder
         admission = Admission(
-            terms, allowance, stopping, wait_for_turn, treasury, controls, recorder
+            terms,
+            Allowance(terms, memory, self.meter, recorder.state),
+            Dialogues(terms.worker.id, recorder.clock),
+            Stopping(),
+            wait_for_turn,
+            treasury,
+            self.controls,
+            recorder,
         )
         passage = Passage(terms, self.gateway, memory, treasury, recorder)
-        return aclosing(
-            Tab(terms, admission, allowance, passage, stopping, memory, meter, controls, recorder)
-        )
+        return aclosing(Tab(admission, passage, memory, self.meter))
 
     @asynccontextmanager
     async def for_tools(self, terms: Terms) -> AsyncIterator[Endpoint]:

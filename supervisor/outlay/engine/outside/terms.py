@@ -12,5 +12,6 @@ class Terms(Protocol):
     worker: WorkerState
     tariffs: Tariffs
     deadline: float
+    wrap_up_by: float
 
     def purse(self, purpose: events.Purpose = "work") -> Purse: ...

@@ -14,7 +14,13 @@ EXCERPTS = (24_000, 6_000, 1_500)
 """In characters."""
 
 
-def in_full(request: OutsideRequest, stop: Stop) -> OutsideRequest:
+def of(request: OutsideRequest, stop: Stop) -> list[OutsideRequest]:
+    """The fullest first."""
+    has_worked = any(message["role"] == "assistant" for message in request.messages)
+    return [_in_full(request, stop), *(_from_excerpts(request, stop) if has_worked else ())]
+
+
+def _in_full(request: OutsideRequest, stop: Stop) -> OutsideRequest:
     """The conversation only grows, since models refuse an edited one."""
     messages, told = request.messages, text_blocks([wrap_up_text(stop)])
     # A system message must stay last, and a prefill too.
@@ -25,13 +31,14 @@ def in_full(request: OutsideRequest, stop: Stop) -> OutsideRequest:
     return request.with_fields(messages=messages, tool_choice={"type": "none"})
 
 
-def from_excerpts(request: OutsideRequest, stop: Stop) -> Iterator[OutsideRequest]:
+def _from_excerpts(request: OutsideRequest, stop: Stop) -> Iterator[OutsideRequest]:
     """Ever shorter, for when the whole conversation can't be paid for once more."""
     first, *later = (blocks_in(m["content"]) for m in request.messages if m["role"] != "system")
     task = "\n".join(str(block["text"]) for block in first if "text" in block)
+    said = [block for blocks in later for block in blocks]
     for most in EXCERPTS:
         room, lines = most * 2 // 3, list[str]()
-        for block in reversed([block for blocks in later for block in blocks]):
+        for block in reversed(said):
             if (line := one_line(_told(block), most // 6)) and (room := room - len(line)) < 0:
                 break
             lines += [line] * bool(line)

@@ -17,6 +17,7 @@ from outlay.engine.worker.blocks import flags_that_would_help
 from outlay.errors import JournalError
 from outlay.guards.test_files import tests_among
 from outlay.money.ledger import Account
+from outlay.state.changed_files import shown
 from outlay.state.run import INSTRUCTION, RunState
 from outlay_protocol.budget import NANO, NOTHING
 from outlay_protocol.result import (
@@ -203,11 +204,17 @@ def _warnings(state: RunState, ending: Ending) -> list[str]:
             else "sandboxed commands could only read it"
         )
         warnings.append(f"{why} It had no snapshots, so {so}.")
+    warnings += [beyond_undo(state)] * bool(state.files.beyond_undo)
     warnings += [f"{each.id}: {NO_CALL}" for each in programs if each.claim and not each.turns]
     if not ending.stop or ending.stop.reason != "approval":
         unheard = (one_line(text.removeprefix(INSTRUCTION), 200) for text in state.unheard)
         warnings += [f"No worker has acted on this instruction: {text}" for text in unheard]
     return warnings
+
+
+def beyond_undo(state: RunState) -> str:
+    names = one_line(", ".join(sorted(map(shown, state.files.beyond_undo))), 500)
+    return f"These were changed too, and are too secret or large for undo to put back: {names}"
 
 
 def _resume_command(state: RunState, stop: Stop | None, shortfall: Shortfall | None) -> str | None:

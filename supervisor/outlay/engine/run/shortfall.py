@@ -14,7 +14,7 @@ _UNITS = {"tokens": "tokens", "steps": "steps", "tool_calls": "tool calls", "dea
 
 
 def shortfall_of(state: RunState, stop: Stop | None) -> Shortfall | None:
-    if not stop or stop.reason not in LIMITS:
+    if not stop or stop.reason not in LIMITS or state.settings.account:
         return None
     unfinished = [w for w in (*state.plan, *state.children(None)[-1:]) if w.id in state.unfinished]
     unfinished = list(dict.fromkeys(unfinished))

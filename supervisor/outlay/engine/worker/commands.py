@@ -57,7 +57,7 @@ async def run_command(worker: WorkerState, recorder: Recorder, proxy: Proxy, tab
                 printed = output.text().strip()
                 recorder.emit(events.ProgramEnded(worker.id, _TERMINATED, printed, False, []))
                 raise
-    return Ended(status, output.text().strip(), errors.text().strip())
+    return Ended.exited(status, output.text().strip(), errors.text().strip())
 
 
 def _attached(worker: WorkerState) -> Iterator[str]:

@@ -4,6 +4,7 @@ A file tool says beforehand what it will do. Anything else gets a snapshot befor
 """
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -18,16 +19,17 @@ from outlay.engine.books.stops import Fatal
 from outlay.engine.worker import prompts
 from outlay.errors import JournalError
 from outlay.events import Change
-from outlay.snapshots import crashes, edits, turns
+from outlay.snapshots import crashes, edits, turns, unguarded
 from outlay.snapshots.archive import Archive, Snapshots
 from outlay.snapshots.diffs import patch_text
 from outlay.snapshots.reach import permissions_of, scanner_for
 from outlay.snapshots.scanner import Scanner, TooLarge
 from outlay.snapshots.undo import mode_kept, undo
-from outlay.state.changed_files import Span, Spans, changed, shown
+from outlay.state.changed_files import Span, Spans, changed, shown, storable
 from outlay_protocol.errors import OutlayError
 from outlay_protocol.messages import FileChange, Intent, Shields
 from outlay_protocol.paths import Paths
+from outlay_workers.files.credentials import private_places
 
 T = TypeVar("T")
 
@@ -105,6 +107,24 @@ class History(anyio.AsyncContextManagerMixin):
                 beating.cancel_scope.cancel()
                 with anyio.CancelScope(shield=True):
                     await self._after_call(worker, enforce=is_command)
+
+    @contextlib.asynccontextmanager
+    async def around_program(self, worker: str, *, alone: bool) -> AsyncIterator[None]:
+        """It has no sandbox, so it can also change what no snapshot has."""
+        async with self.around_call(worker, is_command=alone) as cover:
+            if not cover.shields:
+                yield
+                return
+            own = [*map(str, (*private_places(), *(await self._archive()).state_files))]
+            look = functools.partial(unguarded.fingerprints, cover.shields, str(self._root), own)
+            before = await self._off_loop(look)
+            try:
+                yield
+            finally:
+                with anyio.CancelScope(shield=True):
+                    after = await self._off_loop(look)
+                if paths := sorted(path for path in before if before[path] != after.get(path)):
+                    self._recorder.emit(events.ChangedForGood([*map(storable, paths)]))
 
     async def patch(self, spans: Spans, most: int) -> str:
         if not spans:

@@ -15,7 +15,6 @@ from outlay.engine.worker.loop import Review
 from outlay.engine.worker.slot import Slot
 from outlay.money.quote import Need
 from outlay.state.phases import Phase
-from outlay_protocol.text import one_line
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class ProgramLoop:
             await self.slot.take()
             await self.controls.until_let_go()
             # An account may be open for hours, and must not keep other accounts out.
-            around = self.history.around_call(worker.id, is_command=not settings.account)
+            around = self.history.around_program(worker.id, alone=not settings.account)
             with self.controls.interruptible(worker.id) as interruption:
                 async with around, self.tabs.open(self.assignment, self._wait_for_turn) as tab:
                     await self.recorder.commit()
@@ -62,9 +61,9 @@ class ProgramLoop:
         if interruption.cancel_called:
             return
         stop = tab.stopping.why_short
-        if not stop and ended.status:
-            said = one_line((ended.errors or ended.output)[-500:], 500)
-            stop = Stop("error", f"It exited with status {ended.status}. {said}".strip())
+        if not stop and ended.failure:
+            cause = f" Its last request failed: {tab.last_failure}" * bool(tab.last_failure)
+            stop = Stop("error", ended.failure + cause)
         self.recorder.emit(
             events.ProgramEnded(worker.id, ended.status, ended.output, not stop, sent)
         )

@@ -8,7 +8,7 @@ import random
 import anyio
 import pytest
 
-from outlay import Budget
+from outlay import Budget, UsageError
 from outlay.testing import Reply, ScriptedModel, call
 from support.outside import LOOKUP, asking, at_once, bound, on_account, task, visiting
 from support.rig import supervising
@@ -78,6 +78,26 @@ async def test_fifty_at_once_wait_for_room(usd, cap):
         "done",
         pytest.approx(model.usd),
     )
+
+
+async def test_a_slight_call_does_not_wait_behind_large_ones():
+    async def slight():
+        await anyio.sleep(1)
+        return await program.send(asking("Quick.", max_tokens=20))
+
+    model = ScriptedModel({"Quick": "Hi.", "Hello": Reply("Slowly.", delay=10)})
+    async with on_account(model, cap=5) as program:
+        began, large = anyio.current_time(), asking(max_tokens=64_000)
+        *others, quick = await at_once([*(program.send(large) for _ in range(20)), slight()])
+    assert quick.times[-1] - began < 2 < 15 < max(each.times[-1] for each in others) - began
+
+
+async def test_an_accounts_result_comes_after_its_block_and_says_what_that_raised():
+    async with supervising(ScriptedModel()) as supervisor:
+        with pytest.raises(UsageError, match="only after its block"):
+            async with supervisor.account() as account:
+                await account.result()
+        assert (await account.result()).error.startswith("Its block raised UsageError(")
 
 
 async def test_a_call_in_flight_when_the_account_closes_is_cut_and_charged_in_full():

@@ -8,6 +8,7 @@ import pytest
 from outlay import Budget
 from outlay.testing import Reply, ScriptedModel, call
 from support.outside import asking, at_once, on_account, task, visiting
+from support.relay import Relay, refusing
 from support.rig import ended, job, runaway, supervising
 
 pytestmark = pytest.mark.virtual_time
@@ -78,7 +79,8 @@ async def test_a_giant_result_is_wrapped_up_from_an_excerpt():
 
 async def test_a_first_request_that_is_too_dear_does_not_stop_a_smaller_one():
     async with on_account(ScriptedModel(), Budget(usd=0.1)) as program:
-        assert "This one needs $" in (await program.send(task("x" * 100_000))).refusal[2]
+        assert "$0.1000 is left" in (await program.send(task("x" * 100_000))).refusal[2]
+        assert words(await program.send(task("x" * 35_000))) != "Done."  # Only a wrap-up fits.
         assert words(await program.send(task())) == "Done."
     assert ended(program.result) == ("completed", "done")
 
@@ -135,3 +137,56 @@ async def test_a_conversation_goes_on_after_its_wrap_up_on_a_new_account():
         async with visiting(supervisor, Budget(usd=0.5)) as program:
             assert words(await program.work(body)) == "answer k"
     assert ended(program.result) == ("completed", "done")
+
+
+@pytest.mark.parametrize(("deadline", "latency"), [(120, 18), (120, 22), (40, 6), (20, 7), (9, 4)])
+async def test_a_wrap_up_starts_while_there_is_time_for_it(deadline, latency):
+    model = ScriptedModel({"Do": runaway()}, latency=latency)
+    async with on_account(model, Budget(usd=5, deadline=deadline)) as program:
+        assert "fact about" in words(await program.work(task()))
+    assert (program.result.stop_reason, program.result.spent.unconfirmed_usd) == ("deadline", 0)
+    assert program.result.spent.seconds > deadline - 1.3 * latency
+
+
+async def test_one_slow_tool_is_no_reason_to_stop_early():
+    async with on_account(ScriptedModel({"Do": job(4)}), Budget(deadline=100)) as program:
+        body = task()
+        for seconds in (1, 60, 1):
+            await program.turn(body)
+            await anyio.sleep(seconds)
+        assert words(await program.work(body)) == "answer k"
+
+
+async def test_an_agent_that_is_stuck_inside_anothers_tool_is_wrapped_up_alone():
+    async with on_account(ScriptedModel({"Do": job(2), "Help": CIRCLES})) as program:
+        await program.turn(outer := task())
+        assert "fact about again" in words(await program.work(task("Help.")))
+        assert words(await program.work(outer)) == "answer k"
+    assert ended(program.result) == ("completed", "done")
+
+
+async def test_each_of_many_conversations_ends_in_words():
+    model = ScriptedModel({"Do": runaway(size=3_000, thinking=300)}, latency=1)
+    async with on_account(model, Budget(usd=2)) as program:
+        responses = await at_once(program.work(task(f"Do {n}.")) for n in range(30))
+    assert all(map(words, responses)) and model.usd > 1.5
+
+
+async def test_a_main_conversation_that_its_sub_agents_wake_again_still_ends_in_words():
+    model = ScriptedModel({"Do": runaway(size=3_000, thinking=500)})
+    async with on_account(model, Budget(usd=0.5)) as program:
+        await program.turn(main := task())
+        await at_once(program.work(task(), {"x-claude-code-agent-id": name}) for name in "ab")
+        for news in ("A is done.", "B is done."):
+            assert words(await program.work(main))
+            main["messages"].append({"role": "user", "content": news})
+        assert words(await program.work(main))
+    assert program.result.stop_reason == "usd"
+
+
+async def test_a_call_that_is_made_to_use_one_tool_is_never_wrapped_up():
+    forced = task(tool_choice={"type": "tool", "name": "lookup"})
+    relay = Relay(ScriptedModel(), intercept=lambda _: refusing(400, "The server's own."))
+    async with on_account(relay, Budget(steps=1)) as program:
+        await program.send(forced)
+    assert relay.bodies == [forced]

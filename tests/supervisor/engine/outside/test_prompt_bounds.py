@@ -59,6 +59,14 @@ async def test_an_edited_conversation_is_still_inside_its_hold(edit, most_slack)
     assert 0 < slack(program)[-1] < most_slack
 
 
+async def test_a_new_conversation_with_the_same_tools_is_not_held_for_them_byte_by_byte():
+    tools = [LOOKUP | {"description": "word " * 10_000}]
+    async with on_account(ScriptedModel()) as program:
+        for name in "AB":
+            await program.send(task(name, tools=tools, system=f"You are {name}."))
+    assert slack(program)[1] < 2_000
+
+
 async def test_what_the_server_adds_to_a_block_is_held():
     data = base64.b64encode(picture(1_900)).decode()
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
@@ -94,7 +102,7 @@ async def test_it_is_refused_by_its_field_if_the_window_is_too_dear_or_unknown()
     prices = {"local": Price(1, 1)}
     async with on_account(ScriptedModel(), Budget(usd=1), prices=prices) as program:
         for body, words in [
-            (task([PDF]), "set aside $2.2"),
+            (task([PDF]), "It needs $2.2"),
             (task([PDF], model="local"), "unknown"),
         ]:
             status, _, said = (await program.send(body)).refusal
@@ -167,3 +175,13 @@ async def test_a_reply_that_was_cut_short_names_the_limit_that_cut_it(limits, ca
     async with on_account(model, Budget(**{"usd": 5} | limits), cap=cap) as program:
         assert (await program.send(asking(max_tokens=64_000))).json["stop_reason"] == "max_tokens"
     assert program.result.stop_reason == reason
+
+
+@pytest.mark.parametrize("cap", [None, 2])
+async def test_a_long_reply_that_can_be_paid_for_has_room_even_after_a_loss(cap):
+    long = Reply("Written.", thinking=20_000)
+    model = ScriptedModel(lambda request: long if request.attempt else Reply("Hi", fault="cut"))
+    async with on_account(model, Budget(usd=2), cap=cap) as program:
+        await program.send(body := asking(max_tokens=64_000, stream=True))
+        assert b"Written." in (await program.send(body)).body
+    assert model.requests[0].max_tokens == 64_000

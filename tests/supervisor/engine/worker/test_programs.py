@@ -155,6 +155,12 @@ def test_a_bad_definition_is_refused(fields, why):
         Agent("Codes.", **fields)
 
 
+def test_a_bad_definition_in_a_file_is_named(outlay):
+    (outlay.workspace / "my.toml").write_text('[agents.coder]\ndescription = "a"\ncommand = "b c"')
+    code, _, err = outlay("run", "Go.", "--config", "my.toml")
+    assert code == 2 and "my.toml: [agents.coder]: Expected `array" in err
+
+
 def test_from_a_file_it_dies_with_outlay_and_goes_on_after_a_resume(outlay, tmp_path):
     def script(request):
         if "You have already worked on this" in request.opening:
