@@ -2,6 +2,7 @@
 
 import re
 import time
+from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -70,3 +71,11 @@ def today() -> str:
 def period(per: str) -> str:
     """The prefix that the days of the current day or month share."""
     return today() if per == "day" else today()[:7]
+
+
+def next_reset(per: Period) -> float:
+    """When the next day or month begins, in Unix time."""
+    day = datetime.fromisoformat(today()).replace(tzinfo=UTC)
+    if per == "day":
+        return (day + timedelta(days=1)).timestamp()
+    return (day.replace(day=1) + timedelta(days=31)).replace(day=1).timestamp()

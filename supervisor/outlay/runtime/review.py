@@ -24,12 +24,19 @@ from outlay_workers.builtins.workspace import spellings
 from outlay_workers.files.git import Repository
 
 
+async def changes_of(journal: Journal, run_id: str) -> tuple[RunState, Archive]:
+    """The state's `files` include what a crash kept from the events."""
+    under_way = (await journal.record(run_id)).status in ("running", "queued")
+    state = await journal.state(run_id)
+    archive = journal.snapshots.of(state.settings.dir, run_id)
+    if not under_way and (lost := await _lost_in_a_crash(journal, state, archive)):
+        state.files.apply(lost)
+    return state, archive
+
+
 async def diff(journal: Journal, run_id: str, *, binary: bool = True) -> Iterator[bytes]:
     """A patch for each file. In a repository, `git apply` takes paths as from its top."""
-    running, state = (await journal.record(run_id)).status == "running", await journal.state(run_id)
-    archive = journal.snapshots.of(state.settings.dir, run_id)
-    if not running and (lost := await _lost_in_a_crash(journal, state, archive)):
-        state.files.apply(lost)
+    state, archive = await changes_of(journal, run_id)
     repository = Repository.around(root := Path(state.settings.dir))
     lead = root.relative_to(repository.top if repository else root)
     spans = {str(lead / path): each for path, each in state.files.spans().items()}

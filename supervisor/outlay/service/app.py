@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from starlette.applications import Starlette
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -20,6 +21,13 @@ from outlay.service.responses import as_json, explain
 from outlay.service.workspaces import Workspaces
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import OutlayError
+
+
+class _FilePath(PathConvertor):
+    regex = "(?s:.*)"  # A file's name may have a line break.
+
+
+register_url_convertor("outlay_file", _FilePath())
 
 
 def create_app(
@@ -55,4 +63,4 @@ def _route(service: Service, path: str) -> Route:
         method = "GET" if request.method == "HEAD" else request.method
         return await by_method[method].respond(service, request)
 
-    return Route(path, endpoint, methods=list(by_method))
+    return Route(path.replace("{path}", "{path:outlay_file}"), endpoint, methods=list(by_method))

@@ -6,9 +6,10 @@ import msgspec
 from msgspec import Meta
 
 from outlay.money.bill import GROUPINGS
+from outlay.money.caps import Tenant
 from outlay.spec.approvals import ApprovalRequest
 from outlay.spec.commands import LONGEST_TEXT
-from outlay.store.journal import RunRecord
+from outlay.store.journal import RunRecord, Standing
 from outlay_protocol.budget import LARGEST_COUNT, LARGEST_USD
 from outlay_protocol.result import Result
 from outlay_workers.media.limits import MOST_FILES
@@ -78,6 +79,8 @@ class Page(Strict, frozen=True):
     before: Annotated[
         float, Meta(ge=0, le=LARGEST_COUNT, description="The `created` of the last run seen.")
     ] = LARGEST_COUNT
+    status: Annotated[list[Standing], Meta(description="Repeated, or with commas.")] = []
+    q: Annotated[str, Meta(max_length=1_000, description="Words of the task.")] = ""
 
 
 class Since(Strict, frozen=True):
@@ -88,6 +91,12 @@ class StreamOptions(Strict, frozen=True):
     text: Annotated[
         bool, Meta(description="Also send the answer as `text` and `text_withdrawn` events.")
     ] = False
+
+
+class DiffOptions(Strict, frozen=True):
+    binary: Annotated[
+        bool, Meta(description="False only names binary files, for a patch that is to be read.")
+    ] = True
 
 
 class UsageQuery(Strict, frozen=True):
@@ -118,6 +127,18 @@ class StreamHeaders(msgspec.Struct, frozen=True):
     after: _Seq = msgspec.field(default=0, name="Last-Event-ID")
 
 
+class Advice(msgspec.Struct, frozen=True):
+    """What a resume needs if it is to get any further, in words and as data."""
+
+    message: str
+    budget: dict[str, float] | None = None
+    """A new total to resume with, within the server's maximum."""
+    needs_operator: bool = False
+    """The tenant's cap or the server's maximum is in the way."""
+    resets_at: float | None = None
+    """If the cap is in the way, when it starts afresh, in Unix time."""
+
+
 class RunDetail(RunRecord, frozen=True):
     """`result` is null until the run has ended. `approvals` await a decision."""
 
@@ -125,6 +146,25 @@ class RunDetail(RunRecord, frozen=True):
     approvals: list[ApprovalRequest]
     trace_url: str
     follows: str | None
+    advice: Advice | None
+    """Null unless a limit keeps the run from going on."""
+
+
+class ChangedFile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`bytes` is its size as the run left it. `unavailable` says why it can't be downloaded, if
+    the run didn't delete it.
+    """
+
+    path: str
+    change: Literal["added", "changed", "deleted"]
+    bytes: int
+    unavailable: str | None = None
+
+
+class TenantDetail(Tenant, frozen=True, kw_only=True):
+    """`resets_at` is when the next UTC day or month begins, in Unix time."""
+
+    resets_at: float
 
 
 class Health(msgspec.Struct, frozen=True):

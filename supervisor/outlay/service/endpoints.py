@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -16,10 +15,11 @@ from starlette.responses import Response
 from outlay import events, web
 from outlay.errors import Busy, Conflict, UnknownRun
 from outlay.money import bill, bill_text
-from outlay.money.caps import Tenant
-from outlay.service import bodies
+from outlay.money.caps import next_reset
+from outlay.service import advice, bodies, work
 from outlay.service.bodies import RunDetail
 from outlay.service.csv_response import Csv
+from outlay.service.downloads import Download, Patch
 from outlay.service.frames import UNENDED, relay
 from outlay.service.limits import within
 from outlay.service.operations import Caller, Operations, Service
@@ -28,7 +28,6 @@ from outlay.service.streams import EventStream
 from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.commands import check_text
 from outlay.spec.settings import RunOptions
-from outlay.state.run import RunState
 from outlay.store.journal import RunRecord
 from outlay.telemetry.providers import trace_link
 from outlay_protocol.attachments import Attachment
@@ -79,7 +78,11 @@ async def start_run(
 @OPERATIONS.add("GET", "/runs")
 async def list_runs(service: Service, caller: Caller, query: bodies.Page) -> list[RunRecord]:
     """List the tenant's runs, newest first."""
-    return await service.journal.runs(tenant=caller.tenant, limit=query.limit, before=query.before)
+    return await service.journal.runs(
+        tenant=caller.tenant,
+        limit=query.limit,
+        before=query.before,
+    )
 
 
 @OPERATIONS.add("GET", "/runs/{run_id}")
@@ -110,6 +113,28 @@ async def follow_run(
     return EventStream(relayed, service.streams, still_allowed)
 
 
+@OPERATIONS.add("GET", "/runs/{run_id}/diff", 409)
+async def get_diff(
+    service: Service, caller: Caller, run_id: str, query: bodies.DiffOptions
+) -> Patch:
+    """Get what the run has changed so far, as a patch for `git apply`."""
+    export = (await work.of(service, run_id)).patch(binary=query.binary)
+    return Patch(await service.downloads.ready(export, caller.tenant), f"{run_id}.patch")
+
+
+@OPERATIONS.add("GET", "/runs/{run_id}/files", 409)
+async def list_files(service: Service, caller: Caller, run_id: str) -> list[bodies.ChangedFile]:
+    """List the files that the run has added, changed or deleted so far."""
+    return (await work.of(service, run_id)).files()
+
+
+@OPERATIONS.add("GET", "/runs/{run_id}/files/{path}", 409)
+async def get_file(service: Service, caller: Caller, run_id: str, path: str) -> Download:
+    """Download one of those files, as the run left it."""
+    export = (await work.of(service, run_id)).file(path)
+    return Download(await service.downloads.ready(export, caller.tenant), path.rpartition("/")[2])
+
+
 @OPERATIONS.add("POST", "/runs/{run_id}/cancel", 409)
 async def cancel_run(
     service: Service, caller: Caller, run_id: str, body: bodies.Cancellation
@@ -136,9 +161,10 @@ async def steer_run(
 async def resume_run(
     service: Service, caller: Caller, run_id: str, body: bodies.Resumption
 ) -> RunDetail:
-    """Carry on with a run that stopped short."""
-    await _resume(service, run_id, body.budget)
-    return await _detail(service, run_id)
+    """Carry on with a run that stopped short. If it can get no further, `advice` says why."""
+    in_the_way = await _resume(service, run_id, body.budget)
+    detail = await _detail(service, run_id)
+    return msgspec.structs.replace(detail, advice=detail.advice or in_the_way)
 
 
 @OPERATIONS.add("GET", "/approvals")
@@ -162,9 +188,10 @@ async def decide(
 
 
 @OPERATIONS.add("GET", "/tenant")
-async def get_tenant(service: Service, caller: Caller) -> Tenant:
+async def get_tenant(service: Service, caller: Caller) -> bodies.TenantDetail:
     """Get the tenant's limits, and its spend in the current day or month."""
-    return await (service.supervisor.shared_tenants or service.journal.tenants).get(caller.tenant)
+    tenant = await service.tenant(caller.tenant)
+    return bodies.TenantDetail(**msgspec.structs.asdict(tenant), resets_at=next_reset(tenant.per))
 
 
 @OPERATIONS.add("GET", "/usage")
@@ -200,20 +227,20 @@ async def _converted(service: Service, uploads: list[bodies.Upload]) -> list[Att
 async def _check_followable(service: Service, caller: Caller, run_id: str) -> None:
     await service.journal.record(run_id, tenant=caller.tenant)
     # A follow-up inherits the run's own options, as a resume does.
-    _check_in_workspace(service, await service.journal.state(run_id), "follow")
+    service.check_in_workspace(await service.journal.state(run_id), "follow it")
 
 
-def _check_in_workspace(service: Service, state: RunState, verb: str) -> None:
-    if Path(state.settings.dir) != service.workspaces.of(state.tenant, service.journal.path):
-        raise Conflict(f"This run works outside the tenant's workspace: {verb} it where it began.")
-
-
-async def _resume(service: Service, run_id: str, limits: bodies.Limits | None) -> None:
+async def _resume(
+    service: Service, run_id: str, limits: bodies.Limits | None
+) -> bodies.Advice | None:
+    """Returns what will only stop it again, if anything."""
     state = await service.journal.state(run_id)
-    _check_in_workspace(service, state, "resume")
+    service.check_in_workspace(state, "resume it")
     budget = within(service.max_budget, limits, state.budget, service.supervisor.limits)
+    in_the_way = await advice.on_resume(service, state, budget)
     with _blaming("budget"):
         await service.supervisor.reopen(run_id, budget)
+    return in_the_way
 
 
 async def _detail(service: Service, run_id: str) -> RunDetail:
@@ -227,6 +254,7 @@ async def _detail(service: Service, run_id: str) -> RunDetail:
         approvals=await journal.mail.approvals(run_id=run_id),
         trace_url=trace_link(started.trace_id),
         follows=started.follows,
+        advice=await advice.on_stop(service, record, result) if result else None,
     )
 
 

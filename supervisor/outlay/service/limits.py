@@ -1,5 +1,6 @@
 """Keeps the budget that a request asks for within the server's maximum."""
 
+import re
 from collections.abc import Callable
 
 import msgspec
@@ -26,3 +27,10 @@ def within(
                 raise Invalid(message, f"budget.{part}")
             budget = msgspec.structs.replace(budget, **{part: most})
     return budget
+
+
+def figure(part: str, value: float) -> str:
+    """An amount of one part of a budget, with its unit."""
+    if part == "usd":
+        return "$" + re.sub(r"0{1,7}$", "", f"{value:,.9f}")
+    return f"{value:,.15g} {'seconds' if part == 'deadline' else part.replace('_', ' ')}"

@@ -10,6 +10,7 @@ import msgspec
 
 from outlay.service.bodies import Problem
 from outlay.service.csv_response import Csv
+from outlay.service.downloads import Download, Patch
 from outlay.service.operations import Operation
 from outlay.service.reading import LARGEST_BODY, LARGEST_UPLOAD
 from outlay.service.streams import EventStream
@@ -20,8 +21,8 @@ _MEANINGS = {
     200: "Done.",
     201: "The run is on record, and is running or queued.",
     401: "The token is missing, unknown or revoked.",
-    404: "The tenant has no such run or approval.",
-    409: "The run or approval is not in a state that allows this.",
+    404: "The tenant has no such run, approval or file.",
+    409: "The run, approval or file is not in a state that allows this.",
     413: f"The body is over {LARGEST_BODY:,} bytes, or {LARGEST_UPLOAD:,} with attachments.",
     422: "The request is at fault, in `field`.",
     429: "The queue is full, or the tenant is at a limit. See Retry-After.",
@@ -61,8 +62,8 @@ def document(operations: Iterable[Operation]) -> Json:
 
 def _describe(operation: Operation, schema_of: Callable[[Any], Json]) -> Json:
     def content(kind: Any) -> Json:
-        if kind is EventStream:
-            return {EventStream.media_type: {}}
+        if kind in (EventStream, Download, Patch):
+            return {kind.media_type: {}}
         if Csv in get_args(kind):
             return content(get_args(kind)[0]) | {Csv.media_type: {}}
         return {"application/json": {"schema": schema_of(kind)}}

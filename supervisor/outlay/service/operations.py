@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 import anyio
@@ -10,11 +11,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from outlay.errors import Conflict
+from outlay.money.caps import Tenant
 from outlay.runtime.supervisor import Supervisor
+from outlay.service.downloads import Downloads
 from outlay.service.reading import read_body, read_headers, read_query
 from outlay.service.responses import as_json
 from outlay.service.streams import Streams
 from outlay.service.workspaces import Workspaces
+from outlay.state.run import RunState
 from outlay.store.journal import Journal
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
@@ -28,6 +33,7 @@ class Service:
     workspaces: Workspaces
     max_budget: Budget
     streams: Streams = field(default_factory=Streams)
+    downloads: Downloads = field(default_factory=Downloads)
     converting: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(4))
 
     @property
@@ -36,6 +42,16 @@ class Service:
             return self.supervisor.journal
         except UsageError as error:
             raise HTTPException(503, "The supervisor isn't open.", {"Retry-After": "5"}) from error
+
+    async def tenant(self, name: str) -> Tenant:
+        return await (self.supervisor.shared_tenants or self.journal.tenants).get(name)
+
+    def check_in_workspace(self, state: RunState, what: str) -> None:
+        """A run that the operator began elsewhere holds files that are not the tenant's."""
+        if Path(state.settings.dir) != self.workspaces.of(state.tenant, self.journal.path):
+            raise Conflict(
+                f"This run works outside the tenant's workspace, so only the operator can {what}."
+            )
 
 
 @dataclass(frozen=True)
@@ -65,8 +81,8 @@ class Operation:
         if "caller" in self.takes:
             given["caller"] = caller = await _authenticate(service.journal, request)
             # Here, so that no handler can forget it. An approval's id starts with its run's.
-            for name in request.path_params.values():
-                run_id = name if "run_id" in given else name.partition("-")[0]
+            if request.path_params:
+                run_id = given.get("run_id") or given["approval_id"].partition("-")[0]
                 await service.journal.record(run_id, tenant=caller.tenant)
         if "headers" in self.takes:
             given["headers"] = read_headers(request, self.takes["headers"])
