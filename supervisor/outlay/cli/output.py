@@ -15,7 +15,7 @@ from rich.text import Text
 from outlay_protocol.budget import Amount, Budget
 from outlay_protocol.text import printable
 
-STATUS_STYLES = {"completed": "green", "failed": "red", "running": "cyan"}
+STATUS_STYLES = {"completed": "green", "failed": "red", "running": "cyan", "queued": "blue"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 

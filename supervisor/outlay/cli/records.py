@@ -111,7 +111,7 @@ async def undo(journal: "Journal", run_id: str, keep: tuple[str, ...]) -> int:
 @click.option("--older-than", type=options.Duration(), required=True, help="Such as 30d.")
 @with_records
 async def prune(journal: "Journal", older_than: float) -> None:
-    """Forget old runs, except those that are running, waiting or parked."""
+    """Forget old runs, except those that are queued, running, waiting or parked."""
     from outlay.cli.output import counted
 
     click.echo(f"Forgot {counted(await journal.prune(older_than), 'run')}.")

@@ -1,5 +1,6 @@
 """Starts processes as they are needed, keeps them for reuse, and shares them between runs."""
 
+import os
 from collections.abc import Callable
 from typing import Protocol
 
@@ -14,6 +15,8 @@ _SPARES = 1
 """With one always warm, a killed process's successor is at work at once."""
 _SPARE_DELAY = 0.5
 """A program that is over sooner has no use for a spare, which would only compete with it."""
+_STARTING_AT_ONCE = max(os.cpu_count() or 0, 2)
+"""With more, none of a burst would be ready until nearly all were."""
 
 
 class ProcessSource(Protocol):
@@ -34,9 +37,14 @@ class Pool:
         self._idle: list[Link] = []
         self._starting: set[anyio.CancelScope] = set()
         self._delays: list[anyio.CancelScope] = []
-        self._wanted = 0
+        self._wanting: list[Holder] = []
+        self._cores = anyio.Semaphore(_STARTING_AT_ONCE)
         self._failure: WorkerUnavailable | None = None
         self._changed = Pulse()
+
+    @property
+    def _wanted(self) -> int:
+        return len(self._wanting)
 
     def warm_up(self) -> None:
         self._start_until(self._wanted + _SPARES)
@@ -51,12 +59,12 @@ class Pool:
         self, holder: Holder, workspace: str = "", waiting: Callable[[], None] | None = None
     ) -> Link:
         await self.places.acquire(holder)
-        self._wanted += 1
+        self._wanting.append(holder)
         earlier = self._failure
         try:
             self._start_until(self._wanted)
             self._warm_up_later()
-            while not self._idle:
+            while not self._has_one_for(holder):
                 await self._changed.next().wait()
                 if self._failure and self._failure is not earlier and not self._idle:
                     raise WorkerUnavailable(str(self._failure))
@@ -65,7 +73,9 @@ class Pool:
             self.places.release(holder)
             raise
         finally:
-            self._wanted -= 1
+            self._wanting.remove(holder)
+            if self._idle and self._wanting:
+                self._changed.send()
 
     def release(self, holder: Holder, link: Link | None) -> None:
         """Give a place back, with its process if that is fit for another assignment."""
@@ -73,6 +83,8 @@ class Pool:
             self._idle.append(link)
             self._changed.send()
         self.places.release(holder)
+        if len(self._idle) > self.places.size + _SPARES + 1:  # Some were for places that were lent.
+            self._group.start_soon(self._idle.pop(0).kill)
 
     async def aclose(self) -> None:
         for scope in (*self._starting, *self._delays):
@@ -81,6 +93,12 @@ class Pool:
         async with anyio.create_task_group() as killing:
             while self._idle:
                 killing.start_soon(self._idle.pop().kill)
+
+    def _has_one_for(self, holder: Holder) -> bool:
+        """A tenant's one run doesn't wait for all the processes of another's burst to start."""
+        held = self.places.held_by
+        ahead = sum(held(other)[0] < held(holder)[0] for other in self._wanting)
+        return len(self._idle) > ahead
 
     def _start_until(self, count: int) -> None:
         while len(self._idle) + len(self._starting) < count:
@@ -103,8 +121,9 @@ class Pool:
     async def _start(self, scope: anyio.CancelScope) -> None:
         try:
             with scope:
-                # At the far end, so that processes whose tools are already warm go first.
-                self._idle.insert(0, await self._transport.start())
+                async with self._cores:
+                    # At the far end, so that processes whose tools are already warm go first.
+                    self._idle.insert(0, await self._transport.start())
         except WorkerUnavailable as failure:
             self._failure = failure
         finally:

@@ -22,6 +22,7 @@ from outlay.runtime.intake import NewRun
 from outlay.runtime.run import Run
 from outlay.spec.commands import check_text
 from outlay.spec.settings import Options, RunOptions
+from outlay.store.journal import UNDER_WAY
 from outlay_protocol.budget import NOTHING, PARTS, Amount, Budget
 from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.pulse import Pulse
@@ -174,8 +175,9 @@ class Batch:
         """Rows that are no longer among the tasks still count against the budget."""
         journal, rows = self._dispatcher.journal, {row.key: row for row in self._rows}
         for key, record in (await journal.with_keys_from(self._tenant, self._prefix)).items():
-            if record.status == "running":
-                raise Conflict(f"The batch's run {record.run_id} is running: wait.", record.run_id)
+            if record.status in UNDER_WAY:
+                message = f"The batch's run {record.run_id} is {record.status}: wait."
+                raise Conflict(message, record.run_id)
             row = rows.get(key)
             result = await journal.result(record.run_id, self._code.output if row else None)
             if result:

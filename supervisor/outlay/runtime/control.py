@@ -8,14 +8,14 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.run import recovery
 from outlay.errors import Conflict
 from outlay.spec.commands import Cancel, Steer, check_command
-from outlay.store.journal import Journal
+from outlay.store.journal import UNDER_WAY, Journal
 
-_UNFINISHED = ("running", "waiting", "parked", "interrupted")
+_UNFINISHED = (*UNDER_WAY, "waiting", "parked", "interrupted")
 _DELIVERY_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
 
 
 async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> None:
-    """A running run ends within a moment. One that is parked or interrupted ends now."""
+    """A running or queued run ends within a moment. One that is parked or interrupted ends now."""
     record = await journal.record(run_id)
     if record.status not in _UNFINISHED:
         raise Conflict(f"Run {run_id} has ended already ({record.status}).", run_id)
@@ -55,7 +55,7 @@ async def steer(
     letter = await journal.mail.send(run_id, check_command(Steer(text, worker, interrupt), workers))
     # The run may be ending just now, and the sender should not believe that it heard.
     with anyio.move_on_after(_DELIVERY_SECONDS):
-        while (status := (await journal.record(run_id)).status) in ("running", "completed"):
+        while (status := (await journal.record(run_id)).status) in (*UNDER_WAY, "completed"):
             if not await journal.mail.is_waiting(letter):
                 return
             if status == "completed":

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Self
@@ -15,12 +16,13 @@ from outlay.engine.books.stops import Stop
 from outlay.engine.outside.program import Guest
 from outlay.engine.run import recovery
 from outlay.engine.run.outcome import unrecorded
+from outlay.engine.run.place import Place
 from outlay.errors import Busy, Conflict, JournalError
-from outlay.pool.fair_share import FairShare
+from outlay.pool.fair_share import FairShare, has_room
 from outlay.runtime.intake import Intake, NewAccount, NewRun, Totals
 from outlay.runtime.run import Run
 from outlay.spec.settings import Options
-from outlay.store.journal import Journal
+from outlay.store.journal import Journal, RunRecord
 from outlay_protocol.errors import OutlayError
 from outlay_protocol.pulse import Pulse
 
@@ -37,7 +39,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         self._name, self._room = name, max_runs + max_queued
         self._queue, self.max_runs = FairShare(max_runs), max_runs
         self.runs: dict[str, Run] = {}
-        self._admitting = 0
+        self._admitting: Counter[str] = Counter()
         self.closing = False
         self._changed = Pulse()
         self._delivering, self._turnstile = anyio.Lock(), anyio.Lock()
@@ -66,42 +68,51 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
 
     async def start(self, asked: NewRun) -> Run:
         async def begin() -> Run:
-            return self._launch(await self.intake.start(self._owner, asked))
+            return await self._launch(await self.intake.start(self._owner, asked))
 
-        return await self._admit(begin)
+        return await self._admit(str(asked.tenant), begin)
 
     async def host(self, asked: NewAccount, guest: Guest) -> Run:
         async def begin() -> Run:
-            return self._launch(await self.intake.host(self._owner, asked, guest))
+            return await self._launch(await self.intake.host(self._owner, asked, guest))
 
-        return await self._admit(begin)
+        return await self._admit(str(asked.tenant), begin)
 
     async def reopen(
         self, run_id: str, totals: Totals, options: Options, *, is_slice: bool = False
     ) -> Run:
+        return await self._reopen(await self.journal.record(run_id), totals, options, is_slice)
+
+    async def _reopen(
+        self, record: RunRecord, totals: Totals, options: Options, is_slice: bool
+    ) -> Run:
+        run_id = record.run_id
+
         async def begin() -> Run:
             await self.journal.claim(run_id, self._owner, sharing=bool(self.intake.shared_tenants))
             try:
                 state = await self.journal.state(run_id)
                 run = await self.intake.reopen(state, totals, options, is_slice)
                 if not run.done:
+                    # Stored with the resume, so that it is never seen to run before it does.
+                    run._recorder.log.queued = not self._queue.has_room(record.tenant)
                     await self._deliver(run)
                     recovery.deny_expired(run._recorder)
                     await run._recorder.commit()
-                    return self._launch(run)
+                    return await self._launch(run)
             except BaseException:
                 await self._release(run_id)
                 raise
             await self._release(run_id)
             return run
 
-        return await self._admit(begin)
+        return await self._admit(record.tenant, begin)
 
-    async def _admit(self, begin: Callable[[], Awaitable[Run]]) -> Run:
+    async def _admit(self, tenant: str, begin: Callable[[], Awaitable[Run]]) -> Run:
         """On a task of its own, so that a cancelled caller can't leave a run owned but idle."""
         if self.closing:
             raise Busy("The supervisor is shutting down: try again shortly.", _RETRY_SECONDS)
-        if len(self.runs) + self._admitting >= self._room:
+        if not self._has_room(tenant):
             raise Busy("The queue of runs is full: try again shortly.", _RETRY_SECONDS)
 
         async def attempt() -> Run | Exception:
@@ -113,14 +124,14 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             except Exception as refusal:
                 return refusal
             finally:
-                self._admitting -= 1
+                self._admitting -= Counter([tenant])
                 self._changed.send()
 
         async def withdraw() -> None:
             if isinstance(unwanted := await admission, Run):
                 unwanted.cancel()
 
-        self._admitting += 1
+        self._admitting[tenant] += 1
         admission = self._group.start_soon(attempt)
         try:
             outcome = await admission
@@ -131,17 +142,26 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             raise outcome
         return outcome
 
-    def _launch(self, run: Run) -> Run:
+    def _has_room(self, tenant: str) -> bool:
+        if len(self.runs) + self._admitting.total() < self._room:
+            return True
+        held = Counter(run.state.tenant for run in self.runs.values()) + self._admitting
+        return has_room(self._room, held, tenant)
+
+    async def _launch(self, run: Run) -> Run:
         self.runs[run.id] = run
         run._controls.collect_mail = lambda: self._deliver(run)
-        self._group.start_soon(self._see_through, run)
+        place = Place(self._queue, run._recorder, run._controls)
+        self._group.start_soon(self._see_through, run, place)
+        with contextlib.suppress(JournalError):  # The run reports it for itself.
+            await run._recorder.log.store_status()
         return run
 
-    async def _see_through(self, run: Run) -> None:
+    async def _see_through(self, run: Run, place: Place) -> None:
         # As `anyio.run` does, and `asyncio.run` doesn't. Each turn would work it out 30 times.
         sniffio.current_async_library_cvar.set(sniffio.current_async_library())
         try:
-            result = await run._conduct(self._queue)
+            result = await run._conduct(place)
         except Exception as error:  # It must not take the other runs down, nor strand its caller.
             _log.exception("Run %s could not be closed", run.id)
             result = unrecorded(run.state, error)
@@ -197,7 +217,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             if record.run_id in self._unresumable:
                 continue
             try:
-                await self.reopen(record.run_id, None, {})
+                await self._reopen(record, None, {}, is_slice=False)
             except (Busy, Conflict):
                 continue
             except OutlayError as error:

@@ -7,13 +7,15 @@ import anyio
 
 from outlay.engine.run.conductor import Conductor
 from outlay.engine.run.outcome import with_output
+from outlay.engine.run.place import Place
 from outlay.errors import Conflict
 from outlay.events import AnyEvent
-from outlay.pool.fair_share import FairShare
 from outlay.runtime.control import check_steerable
 from outlay.spec.commands import Cancel, Steer, check_command
 from outlay.state.run import RunState
+from outlay.store.database import T
 from outlay.store.journal import Journal
+from outlay.store.pages import PageReader
 from outlay_protocol.result import Output, Result
 
 
@@ -60,21 +62,25 @@ class Run(Generic[Output]):
 
         They are read from the journal, so a slow reader misses none and holds nothing up.
         """
-        recorder, log = self._recorder, self._recorder.log
-        while True:
-            more, ended = recorder.committed.next(), self.done
-            if after < log.stored and (
-                page := log.just_stored(after) or await self._journal.page(self.id, after)
-            ):
-                for event in page:
-                    if event.seq > log.stored:  # It belongs to a later resume.
-                        break
-                    yield event
-                    after = event.seq
-            elif ended:
-                return
-            else:
-                await more.wait()
+        while page := await self.next_page(after, list[AnyEvent]):
+            for event in page:
+                if event.seq > self._recorder.log.stored:  # It belongs to a later resume.
+                    break
+                yield event
+                after = event.seq
+
+    async def next_page(self, after: int, read: PageReader[T]) -> T | None:
+        """As `Journal.read_page`, once there is one. None if the run ends first.
+
+        For Outlay's own service. It is not a stable interface.
+        """
+        log = self._recorder.log
+        await self._recorder.committed.until(lambda: after < log.stored or self.done)
+        if after >= log.stored:
+            return None
+        if latest := log.just_stored(after):
+            return read(iter(latest))
+        return await self._journal.read_page(self.id, after, read)
 
     def text(self) -> AsyncIterator[str]:
         """The answer as it is written, until the run ends. A `Withdrawn` takes back all the text
@@ -111,8 +117,8 @@ class Run(Generic[Output]):
     def unpause(self) -> None:
         self._controls.set_paused(False)
 
-    async def _conduct(self, queue: FairShare) -> Result:
-        return await self._conductor.conduct(queue, self._start_after)
+    async def _conduct(self, place: Place) -> Result:
+        return await self._conductor.conduct(place, self._start_after)
 
     def _end(self, result: Result) -> None:
         self._result = with_output(result, self._output)

@@ -10,10 +10,11 @@ from outlay.engine.books.draft import Reason, Withdrawn
 from outlay.runtime.run import Run
 from outlay.runtime.supervisor import Supervisor
 from outlay.service.public_events import public_json
+from outlay.store.journal import UNDER_WAY
 
 Write = Callable[[bytes], Awaitable[None]]
 
-UNENDED = ("running", "parked", "interrupted")
+UNENDED = (*UNDER_WAY, "parked", "interrupted")
 _POLL_SECONDS = 0.25
 
 
@@ -35,7 +36,7 @@ async def relay(
                 body = public_json(event, started.earlier)
                 await write(f"id: {event.seq}\n".encode() + _frame(event.type, body))
                 after = event.seq
-        if status != "running":
+        if status not in UNDER_WAY:
             break
         if not run:
             await anyio.sleep(_POLL_SECONDS)

@@ -16,6 +16,7 @@ import anyio
 import anyio.lowlevel
 
 from outlay.errors import JournalError
+from outlay.store import functions
 from outlay.store.connecting import connect, is_busy
 from outlay_protocol.errors import OutlayError, UsageError
 
@@ -141,6 +142,7 @@ class Database:
         (job,) = jobs
         if job.kind == "open":
             self._connection = connect(self.path, brief=self._brief)
+            functions.add_to(self._connection)
         elif job.kind == "read":
             job.value = job.operation(self._connection)
         elif hasattr(self, "_connection"):

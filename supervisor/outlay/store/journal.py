@@ -3,43 +3,52 @@
 import sqlite3
 import sys
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from datetime import date
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import msgspec
 from typing_extensions import TypeForm
 
 from outlay.errors import Conflict, JournalError, UnknownRun
-from outlay.events import AnyEvent, RunStarted, decode
+from outlay.events import AnyEvent, RunStarted
 from outlay.model.redaction import Redactor
 from outlay.money.bill import Grouping, UsageRow, first_day, groupings
 from outlay.snapshots.archive import Snapshots
 from outlay.spec.outputs import saved_type
 from outlay.state.run import RunState
-from outlay.store import charges, pruning, tenant_limits
-from outlay.store.database import Database
+from outlay.store import charges, pages, pruning, tenant_limits
+from outlay.store.database import Database, T
 from outlay.store.mail import Mail
 from outlay.store.owners import Owners, disown
+from outlay.store.pages import PAGE_EVENTS, PageReader, damaged, intact
 from outlay.store.run_log import RunLog, insert_events
 from outlay.store.tenants import Tenants
 from outlay.store.tokens import Tokens
 from outlay_protocol.budget import NANO
 from outlay_protocol.errors import UsageError
 from outlay_protocol.result import Output, Result, Status, StopReason
-from outlay_protocol.text import one_line
 from outlay_workers import typed
 from outlay_workers.files.credentials import outlay_home
 
 MEMORY = ":memory:"
-_PAGE = 500
+_ANSWERED = "id IN (SELECT run FROM approvals WHERE decided OR expires <= unix_time())"
+# Once it has its answer, a service's run waits only for that service to have room.
+_STANDING = (
+    f"CASE WHEN status = 'waiting' AND service IS NOT NULL AND {_ANSWERED}"
+    " THEN 'queued' ELSE status END"
+)
 _COLUMNS = (
-    "owner, limit_nano_usd, spent_nano_usd, id, tenant, task, created, status, stop_reason, service"
+    f"owner, limit_nano_usd, spent_nano_usd, status, id, tenant, task, created, {_STANDING},"
+    " stop_reason, service"
 )
 
-Standing = Status | Literal["running", "parked", "interrupted"]
+Standing = Status | Literal["queued", "running", "parked", "interrupted"]
+STANDINGS: tuple[Standing, ...] = tuple(s for kind in get_args(Standing) for s in get_args(kind))
+UNDER_WAY = ("queued", "running")
+"""A run with one of these goes on with no more help from anyone."""
 
 
 class RunRecord(msgspec.Struct, frozen=True):
@@ -48,7 +57,7 @@ class RunRecord(msgspec.Struct, frozen=True):
     task: str
     created: float
     status: Standing
-    """`parked` by a shutdown, `interrupted` by a crash, `running`, or its result's status."""
+    """`queued`, `running`, `parked` by a shutdown, `interrupted` by a crash, or its result's."""
     stop_reason: StopReason | None
     budget_usd: float
     spent_usd: float
@@ -84,13 +93,25 @@ class Journal:
         await self._database.read(lambda c: c.execute("PRAGMA user_version").fetchone())
 
     async def runs(
-        self, *, tenant: str | None = None, limit: int = 100, before: float | None = None
+        self,
+        *,
+        tenant: str | None = None,
+        limit: int = 100,
+        before: float | None = None,
+        status: Iterable[str] | str | None = None,
+        search: str | None = None,
     ) -> list[RunRecord]:
-        """Newest first."""
+        """Newest first. Each word of `search` must be in the task, in any case, or start the id."""
+        statuses = sorted({status} if isinstance(status, str) else set(status or ()))
+        if unknown := [each for each in statuses if each not in STANDINGS]:
+            raise UsageError(f"A status is one of {', '.join(STANDINGS)}, not {unknown[0]!r:.80}.")
+        where = "tenant = coalesce(?, tenant) AND created < coalesce(?, 1e999)"
+        if statuses:
+            where += f" AND {_STANDING} IN ({', '.join('?' * len(statuses))})"
+        if searched := [search] if search else []:
+            where += " AND has_words(id, task, ?)"
         return await self._records(
-            "tenant = coalesce(?, tenant) AND created < coalesce(?, 1e999)"
-            " ORDER BY rowid DESC LIMIT ?",
-            (tenant, before, limit),
+            f"{where} ORDER BY rowid DESC LIMIT ?", (tenant, before, *statuses, *searched, limit)
         )
 
     async def record(self, run_id: str, *, tenant: str | None = None) -> RunRecord:
@@ -137,9 +158,8 @@ class Journal:
         """The service's runs that were cut short, or whose wait for a person is over."""
         return await self._records(
             "service = ? AND status IN ('parked', 'interrupted', 'waiting') AND +owner IS NULL"
-            " AND (status != 'waiting'"
-            " OR id IN (SELECT run FROM approvals WHERE decided OR expires <= ?)) ORDER BY created",
-            (service, time.time()),
+            f" AND (status != 'waiting' OR {_ANSWERED}) ORDER BY created",
+            (service,),
         )
 
     async def result(
@@ -165,7 +185,7 @@ class Journal:
         row = await self._database.read(
             lambda c: c.execute("SELECT result FROM runs WHERE id = ?", (run_id,)).fetchone()
         )
-        with _intact(run_id, "The result"):
+        with intact(run_id, "The result"):
             return msgspec.json.decode(row[0], type=Result) if row and row[0] else None
 
     async def events(self, run_id: str, after: int = 0) -> AsyncIterator[AnyEvent]:
@@ -175,36 +195,30 @@ class Journal:
                 yield event
             after = page[-1].seq
 
-    async def page(self, run_id: str, after: int, most: int = _PAGE) -> list[AnyEvent]:
-        def select(connection: sqlite3.Connection) -> list[AnyEvent]:
-            query = (
-                "SELECT seq, CAST(body AS BLOB) FROM events WHERE run = ? AND seq > ?"
-                " ORDER BY seq LIMIT ?"
-            )
-            page = []
-            for due, (seq, body) in enumerate(
-                connection.execute(query, (run_id, after, most)), after + 1
-            ):
-                with _intact(run_id, f"Event {due}"):
-                    page.append(decode(body))
-                if not due == seq == page[-1].seq:
-                    raise _damaged(run_id, f"Event {due}", "it is missing")
-            return page
+    async def page(self, run_id: str, after: int, most: int = PAGE_EVENTS) -> list[AnyEvent]:
+        """The next few events: fewer if they are large, but two at least if there are."""
+        return await self.read_page(run_id, after, list[AnyEvent], most)
 
-        return await self._database.read(select)
+    async def read_page(
+        self, run_id: str, after: int, read: PageReader[T], most: int = PAGE_EVENTS
+    ) -> T:
+        """What `read` makes of a page. Readers take turns, on the journal's thread, so however many
+        there are, a large event is in memory once.
+        """
+        return await self._database.read(lambda c: pages.read(c, run_id, after, most, read))
 
     async def state(self, run_id: str) -> RunState:
         await self.record(run_id)
         first = await self.page(run_id, 0, 1)
-        with _intact(run_id, "Event 1"):
+        with intact(run_id, "Event 1"):
             state = RunState.replay(first)
         async for event in self.events(run_id, 1):
-            with _intact(run_id, f"Event {event.seq}"):
+            with intact(run_id, f"Event {event.seq}"):
                 state.apply(event)
         # A result is stored with the event that ends the run.
         unended = not state.ended and await self._stored_result(run_id)
         if unended and not await self.page(run_id, state.seq):
-            raise _damaged(run_id, f"Event {state.seq + 1}", "it is missing")
+            raise damaged(run_id, f"Event {state.seq + 1}", "it is missing")
         return state
 
     async def usage(
@@ -303,7 +317,7 @@ class Journal:
             try:
                 await self.claim(run_id, stack.enter_context(self.new_owner()), to_run=False)
             except JournalError:  # While nothing can be written, nobody can resume it either.
-                if (await self.record(run_id)).status == "running":
+                if (await self.record(run_id)).status in UNDER_WAY:
                     raise _running(run_id) from None
             yield
 
@@ -322,10 +336,13 @@ class Journal:
 
         return await self._owners.after_burying(select)
 
-    def _record(self, owner: str | None, limit: int, spent: int, *rest: Any) -> RunRecord:
+    def _record(
+        self, owner: str | None, limit: int, spent: int, stored: str, *rest: Any
+    ) -> RunRecord:
         run, tenant, task, created, status, reason, service = rest
-        if status == "running" and not (owner and self._owners.alive(owner)):
+        if stored in UNDER_WAY and not (owner and self._owners.alive(owner)):
             status = "interrupted"  # There was no room to say so.
+        reason = None if status == "queued" else reason
         return RunRecord(
             run, tenant, task, created, status, reason, limit / NANO, spent / NANO, service
         )
@@ -333,18 +350,3 @@ class Journal:
 
 def _running(run_id: str) -> Conflict:
     return Conflict(f"Run {run_id} is running already: wait for it, or cancel it.", run_id)
-
-
-def _damaged(run_id: str, what: str, cause: str) -> JournalError:
-    return JournalError(
-        f"{what} of run {run_id} is damaged ({one_line(cause, 200)}), so that run can't be read."
-        " Restore the journal from a backup, or start the task again."
-    )
-
-
-@contextmanager
-def _intact(run_id: str, what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Damage can trip the decoder or the fold anywhere.
-        raise _damaged(run_id, what, repr(error)) from error

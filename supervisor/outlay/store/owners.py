@@ -106,6 +106,7 @@ def disown(connection: sqlite3.Connection, run: str) -> None:
     holds.abandon(connection, run)
     connection.execute(
         "UPDATE runs SET owner = NULL,"
-        " status = CASE status WHEN 'running' THEN 'interrupted' ELSE status END WHERE id = ?",
+        " status = CASE WHEN status IN ('running', 'queued') THEN 'interrupted' ELSE status END"
+        " WHERE id = ?",
         (run,),
     )

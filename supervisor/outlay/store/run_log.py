@@ -11,6 +11,7 @@ from outlay.spec.commands import Cancel
 from outlay.store import holds, tenant_limits
 from outlay.store.database import Database, Operation, T
 from outlay.store.owners import Owners, disown
+from outlay.store.pages import PAGE_BYTES
 from outlay_protocol.budget import nano_dollars
 from outlay_protocol.errors import OutlayError
 
@@ -27,6 +28,8 @@ class RunLog:
         self._latest: list[Encoded] = []
         self.appended = self.submitted = self.stored = stored
         """The `seq` of the last event to be queued, to be sent for writing, and to be written."""
+        self.queued = self._said_queued = False
+        """It waits for a place. That ends with its owner, so it is a status and not an event."""
         self.failure: JournalError | None = None
         # As of the last write:
         self.tenant_is_capped = True
@@ -40,6 +43,10 @@ class RunLog:
         """Return once every event so far is stored."""
         if self.stored < self.appended or self.failure:
             await self._write(lambda _: None, durable=durable)
+
+    async def store_status(self) -> None:
+        if self.queued != self._said_queued:
+            await self._write(lambda _: None, durable=False)
 
     def just_stored(self, after: int) -> list[events.AnyEvent]:
         """For a reader that keeps up, the events above `after`. For any other, none."""
@@ -60,6 +67,8 @@ class RunLog:
         """Write the waiting events and do one more thing, in one transaction."""
         batch, self._unwritten, last = self._unwritten, [], self.appended
         unwanted, self._unwanted, self.submitted = self._unwanted, [], last
+        status = "queued" if self.queued else "running"
+        has_new_status, self._said_queued = self.queued != self._said_queued, self.queued
 
         def operation(connection: sqlite3.Connection) -> T:
             newest = connection.execute("SELECT max(seq) FROM events WHERE run = ?", (self._run,))
@@ -68,6 +77,11 @@ class RunLog:
             for name in unwanted:
                 holds.release(connection, self._run, name)
             insert_events(connection, self._run, self._tenant, batch)
+            if has_new_status:
+                connection.execute(
+                    "UPDATE runs SET status = ? WHERE id = ? AND status IN ('running', 'queued')",
+                    (status, self._run),
+                )
             self.tenant_is_capped, warning = tenant_limits.standing(connection, self._tenant)
             self.tenant_warning = warning or self.tenant_warning
             return then(connection)
@@ -78,7 +92,8 @@ class RunLog:
             self.failure = self.failure or JournalError(str(error))
             raise self.failure from None
         if last > self.stored:
-            self.stored, self._latest = last, batch
+            fits_a_page = sum(len(body) for _, body in batch) <= PAGE_BYTES
+            self.stored, self._latest = last, batch if fits_a_page else []
         return value
 
 

@@ -17,13 +17,12 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal, Stop
 from outlay.engine.run.closing import Closing
 from outlay.engine.run.outcome import Ending, finish
-from outlay.engine.run.place import place_in
+from outlay.engine.run.place import Place
 from outlay.engine.run.planning import Planning
 from outlay.engine.run.subtasks import Subtasks
 from outlay.engine.run.survey import Survey
 from outlay.engine.worker.history import History
 from outlay.errors import JournalError
-from outlay.pool.fair_share import FairShare, Holder
 from outlay.state.run import RunState
 from outlay_protocol.result import Result
 from outlay_workers.sandbox.scratch import discard_scratch
@@ -68,18 +67,16 @@ class Conductor:
     controls: Controls
     recorder: Recorder
 
-    async def conduct(self, queue: FairShare, start_after: float = 0.0) -> Result:
+    async def conduct(self, place: Place, start_after: float = 0.0) -> Result:
         """Always returns a result, whatever goes wrong."""
         ending, controls, recorder = Ending(), self.controls, self.recorder
-        holder = Holder(recorder.state.tenant, recorder.state.id)
-        if is_account := recorder.state.settings.account:  # It uses no process, so it never queues.
-            queue = FairShare(1)
+        is_account = recorder.state.settings.account
         try:
             with controls.scope:
                 async with task_group() as group:
                     group.start_soon(recorder.clock.keep_time)
                     await anyio.sleep(start_after)
-                    async with place_in(queue, holder, controls), self.history:
+                    async with place.taken(), self.history:
                         await self.perform(ending)
                         ending.reached = controls.finishing = True
                     group.cancel_scope.cancel()
@@ -92,6 +89,8 @@ class Conductor:
         except* Exception as errors:
             _log.exception("Run %s failed", recorder.state.id)
             ending.stop = Stop("error", f"Outlay failed: {_first(errors)!r}")
+        finally:
+            place.leave()
         parked = controls.parked and ending.stop is controls.halted and not is_account
         goes_on_later = parked or (ending.stop and ending.stop.reason == "approval")
         if recorder.state.sandboxed and not goes_on_later:
