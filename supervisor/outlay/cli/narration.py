@@ -39,6 +39,8 @@ def _line(event: events.AnyEvent, budget: Budget) -> Line | None:
         case events.RunResumed(changed_tools=[_, *_] as changed):
             names = ", ".join(changed)
             return Line(f"These tools have changed: {names}. Workers go on from notes.", "yellow")
+        case events.RunResumed():
+            return Line("The run is resumed.", "dim", notable=False)
         case events.Allocated() if event.amount:
             return Line(f"is allocated {amount(event.amount, budget)}", "dim", notable=False)
         case events.Borrowed():
@@ -85,8 +87,15 @@ def _line(event: events.AnyEvent, budget: Budget) -> Line | None:
             return Line(f"instruction for {event.worker or 'all'}: {event.text}")
         case events.ApprovalRequested(request=request):
             return Line(f"asks to call {request.tool} ({request.id})", "yellow", notable=False)
+        case events.ApprovalDecided(decision=decision) if decision.outcome == "expired":
+            return Line(f"{event.approval} has expired with no answer", "yellow")
         case events.ApprovalDecided(decision=decision):
-            return Line(f"{event.approval} is {'approved' if decision.approved else 'denied'}")
+            why = decision.reason and f": {decision.reason}"
+            return Line(f"{event.approval} is {decision.outcome}{why}")
+        case events.RunEnded(parked=True):
+            return Line("The supervisor shut down, and set the run aside to be resumed.", "yellow")
+        case events.RunEnded(result=result) if result.status == "cancelled":
+            return Line("The run is cancelled.", "yellow", notable=False)
         case events.Checked(passed=bool(passed)):
             verdict = "passes" if passed else f"fails: {event.reason}"
             subject = event.subject or "the answer"

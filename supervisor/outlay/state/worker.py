@@ -133,6 +133,10 @@ class WorkerState:
         return self.agent.command is not None
 
     @property
+    def was_cancelled(self) -> bool:
+        return bool(self.outcome and self.outcome.stop_reason == "cancelled")
+
+    @property
     def unanswered(self) -> list[OpenCall]:
         return [call for call in self.calls.values() if call.result is None]
 
@@ -173,6 +177,8 @@ class WorkerState:
     def reopen(self) -> None:
         if self.outcome and self.outcome.stop_reason == "stuck":
             self.loops = LoopWatch()
+        # A second cancel may have come after the first had stopped it.
+        self.cancel_asked &= not self.was_cancelled
         self.outcome, self.activity, self._last_elapsed = None, "queued", None
         self.setbacks, self.blocked_by = Setbacks(), None
         self.repeats.forget()

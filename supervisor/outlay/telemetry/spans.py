@@ -225,6 +225,7 @@ class RunTrace:
         attributes: dict[str, Any] = {
             "outlay.approval": event.approval,
             "outlay.approved": event.decision.approved,
+            "outlay.outcome": event.decision.outcome,
             "outlay.edited": event.decision.arguments is not None,
             "outlay.always": event.decision.always,
         }

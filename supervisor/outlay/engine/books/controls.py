@@ -95,8 +95,12 @@ class Controls:
                     if interrupt and worker in (None, name):
                         scope.cancel()
             case Decide(approval, decision) if approval in self._state.approvals:
-                asker = self._state.approvals[approval].worker
-                emit(events.ApprovalDecided(asker, approval, decision))
+                asked = self._state.approvals[approval]
+                emit(events.ApprovalDecided(asked.worker, approval, decision))
+                # A denial's reason is in the call's result.
+                if decision.approved and (reason := decision.reason.strip()):
+                    said = f"A person approved your {asked.request.tool} call, and said: {reason}"
+                    emit(events.Noted(asked.worker, said, "nudge"))
                 self.set_stalled(False)
 
     def cancellable(self, worker: str) -> AbstractContextManager[anyio.CancelScope]:

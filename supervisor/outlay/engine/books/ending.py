@@ -17,7 +17,7 @@ def end_worker(recorder: Recorder, worker: WorkerState, stop: Stop | None) -> No
     for child in recorder.state.children(worker.id):
         if not child.outcome:
             end_worker(recorder, child, Stop(stop.reason if stop else "cancelled"))
-    tie_up(recorder, worker)
+    tie_up(recorder, worker, EXPLANATIONS[stop.reason] if stop else None)
     if stop and stop.reason == "cancelled":
         withdraw_requests(recorder, worker, "The worker was cancelled.")
     recorder.emit(outcome_of(recorder.state, worker, stop))
@@ -50,18 +50,20 @@ def outcome_of(state: RunState, worker: WorkerState, stop: Stop | None) -> event
     return events.WorkerEnded(worker.id, status, stop.reason, answer, error, stop.needed)
 
 
-def tie_up(recorder: Recorder, worker: WorkerState) -> None:
+def tie_up(recorder: Recorder, worker: WorkerState, cause: str | None = None) -> None:
     """Answer the changes that were cut short. Reads stay open, since they can safely run again."""
+    message = f"This call was interrupted{f', because {cause}' if cause else ''}."
     for call in worker.unanswered:
         if call.started_as not in (None, "read"):
-            result = cut_short(call, "interrupted", "This call was interrupted.").encode()
+            result = cut_short(call, "interrupted", message).encode()
             recorder.emit(events.ToolEnded(worker.id, call.id, call.tool, result))
 
 
 def withdraw_requests(recorder: Recorder, worker: WorkerState, reason: str) -> None:
+    withdrawal = Decision(False, reason, withdrawn=True)
     for approval, asked in list(recorder.state.approvals.items()):
         if asked.worker == worker.id:
-            recorder.emit(events.ApprovalDecided(worker.id, approval, Decision(False, reason)))
+            recorder.emit(events.ApprovalDecided(worker.id, approval, withdrawal))
 
 
 def reclaim(recorder: Recorder, worker: WorkerState) -> None:
@@ -72,9 +74,9 @@ def reclaim(recorder: Recorder, worker: WorkerState) -> None:
         recorder.emit(events.Reclaimed(worker.id, account.free))
 
 
-def close_books(recorder: Recorder) -> None:
+def close_books(recorder: Recorder, cause: str | None = None) -> None:
     """Leave nothing held or handed out. Children were hired later, so they go first."""
     forfeit_holds(recorder)
     for worker in reversed(recorder.state.workers.values()):
-        tie_up(recorder, worker)
+        tie_up(recorder, worker, cause)
         reclaim(recorder, worker)

@@ -54,7 +54,7 @@ class Ending:
 async def finish(recorder: Recorder, ending: Ending, *, parked: bool = False) -> Result:
     state, stop = recorder.state, ending.stop
     recorder.clock.set_stopped("ended", True)
-    close_books(recorder)
+    close_books(recorder, EXPLANATIONS[stop.reason] if stop else None)
     if stop and stop.reason in LIMITS and not state.lacks_only_a_slice(stop.reason):
         message = f"Run {state.id} stopped because {EXPLANATIONS[stop.reason]}."
         scope: Literal["run", "tenant"] = "tenant" if stop.reason == "tenant" else "run"

@@ -12,15 +12,14 @@ from outlay.engine.books.stops import Stop
 from outlay.engine.run import reopening
 from outlay.engine.run.outcome import Ending, finish
 from outlay.engine.worker import prompts
-from outlay.engine.worker.approval import EXPIRED
 from outlay.engine.worker.own_tools import delegate
 from outlay.guards.permissions import Permissions
 from outlay.snapshots.undo import already_undone
+from outlay.spec.approvals import EXPIRED
 from outlay.spec.settings import Settings
 from outlay.state.changed_files import shown, storable
 from outlay.state.digest import notes_to_go_on_from
 from outlay.state.run import RunState
-from outlay.state.worker import WorkerState
 from outlay_protocol.budget import PARTS, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.messages import ToolSpec
@@ -47,11 +46,13 @@ def resume(
     recorder: Recorder, budget: Budget, limits: Limits, settings: Settings, tools: list[ToolSpec]
 ) -> None:
     state = recorder.state
-    close_books(recorder)
+    close_books(recorder, "the supervisor stopped without warning")
     undone = _tell_of_undoing(recorder)
-    status = state.ended.result.status if state.ended else None
-    lone_part_cancelled = status == "cancelled" and [*map(_status, state.plan)] == ["cancelled"]
-    fell_short = status in ("partial", "failed") or lone_part_cancelled
+    status = state.ended.result.status if state.ended and not state.ended.parked else None
+    if all_cancelled := status == "cancelled" and reopening.only_cancelled_work_is_left(state):
+        for worker in [each for each in state.workers.values() if each.cancel_asked]:
+            dismiss(recorder, worker.id)  # The run ended before it could, and it must, to reopen.
+    fell_short = status in ("partial", "failed") or all_cancelled
     hopeless = reopening.limits_still_met(state, limits, settings)
     worth_another_try = fell_short or budget != state.budget or undone
     reopened = reopening.on_resume(state, hopeless) if worth_another_try else []
@@ -87,6 +88,21 @@ async def abandon(recorder: Recorder) -> Result:
     return await finish(recorder, Ending(stop=Stop("cancelled")))
 
 
+async def cancel_worker(recorder: Recorder, name: str) -> None:
+    """In a run that no process is running. If that leaves nobody to carry on, the run ends."""
+    state = recorder.state
+
+    def anyone_goes_on() -> bool:
+        return any(reopening.has_a_future(state, worker) for worker in state.children(None))
+
+    was_at_work = state.plans and anyone_goes_on()  # With no planner, one worker would take over.
+    recorder.emit(events.CancelAsked(name))
+    if was_at_work and not anyone_goes_on():
+        await abandon(recorder)
+    else:
+        await recorder.commit()
+
+
 def _tell_of_undoing(recorder: Recorder) -> bool:
     """The files are looked at too, since an undo on a full disk or by git leaves no event."""
     state, files = recorder.state, recorder.state.files
@@ -97,10 +113,6 @@ def _tell_of_undoing(recorder: Recorder) -> bool:
         news = prompts.undone(sorted(map(shown, files.undone)))
         recorder.emit(events.Noted(worker.id, news, "nudge"))
     return bool(files.undone)
-
-
-def _status(worker: WorkerState) -> str | None:
-    return worker.outcome.status if worker.outcome else None
 
 
 def _preambles(settings: Settings, tools: list[ToolSpec]) -> object:

@@ -70,6 +70,32 @@ def on_resume(state: RunState, hopeless: Collection[str]) -> list[WorkerState]:
     return _with_followers(state, chosen, final, dependants=True)
 
 
+def has_a_future(state: RunState, worker: WorkerState) -> bool:
+    """It has not ended, and no cancel, of it or of one that it waits for, is about to end it."""
+    return not worker.outcome and worker.id not in _cancelled(state)
+
+
+def only_cancelled_work_is_left(state: RunState) -> bool:
+    """Unless that is reopened, a resume would end as cancelled, having done nothing."""
+    cancelled = _cancelled(state)
+    latest = [worker for worker in state.children(None)[-1:] if worker.id not in state.subtasks]
+    return any(
+        any(worker.id in cancelled for worker in stage)
+        and all(worker.outcome or worker.id in cancelled for worker in stage)
+        for stage in (state.plan, latest)
+    )
+
+
+def _cancelled(state: RunState) -> set[str]:
+    """With those that have yet to stop, and those that now can't start."""
+    at_work = [worker for worker in state.workers.values() if not worker.outcome]
+    names = {worker.id for worker in state.workers.values() if worker.was_cancelled}
+    names |= {worker.id for worker in at_work if worker.cancel_asked}
+    while more := {w.id for w in at_work if w.id not in names and names.intersection(w.job.after)}:
+        names |= more
+    return names
+
+
 def with_work_undone(state: RunState) -> list[WorkerState]:
     """With their parents. What no subtask is known to have done concerns them all."""
     authors = state.files.whose_work_is_undone

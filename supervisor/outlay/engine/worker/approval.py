@@ -17,13 +17,12 @@ from outlay.engine.books.treasury import Treasury
 from outlay.errors import Conflict
 from outlay.model.redaction import Redactor
 from outlay.snapshots.diffs import edit_text
-from outlay.spec.approvals import ApprovalRequest, Approver, Decision
+from outlay.spec.approvals import EXPIRED, ApprovalRequest, Approver, Decision
 from outlay.state.worker import OpenCall, WorkerState
 from outlay.store.mail import Mail
 from outlay_protocol.messages import Intent, ToolSpec
 from outlay_protocol.text import printable
 
-EXPIRED = Decision(False, "The request expired with no answer.")
 _WHERE = {
     "sandboxed": "In the sandbox:",
     "unsandboxed": "OUTSIDE the sandbox, where it can do whatever you can:",
@@ -64,7 +63,7 @@ class Approvals:
     def withdraw(self, worker: WorkerState, call: OpenCall, *, approved: bool) -> None:
         """Close any request for a call that a rule has since settled, as on a resume."""
         if call.approval in self._state.approvals:
-            decision = Decision(approved, "A rule decided this.")
+            decision = Decision(approved, "A rule decided this.", withdrawn=True)
             self._recorder.emit(events.ApprovalDecided(worker.id, call.approval, decision))
 
     async def until_decided(self, worker: WorkerState, call: OpenCall) -> None:
@@ -109,5 +108,5 @@ async def _consult(
     except Exception:
         trace = redactor.text(traceback.format_exc())
         _log.error("The approver failed, so request %s is denied\n%s", request.id, trace)
-        return Decision(False, "Nobody could be asked.")
+        return Decision(False, "Nobody could be asked.", withdrawn=True)
     return answer if isinstance(answer, Decision | None) else Decision(answer is True)

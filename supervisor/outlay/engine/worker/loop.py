@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from outlay import events
 from outlay.engine.books.ending import dismiss, tie_up
 from outlay.engine.books.recorder import Recorder
-from outlay.engine.books.stops import Stop
+from outlay.engine.books.stops import EXPLANATIONS, Stop
 from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.cache_renewal import CacheRenewal
 from outlay.engine.worker.delegation import Delegation
@@ -74,7 +74,7 @@ class WorkerLoop:
 
     async def _wrap_up(self, stop: Stop) -> None:
         worker = self._worker
-        tie_up(self.recorder, worker)
+        tie_up(self.recorder, worker, EXPLANATIONS[stop.reason])
         has_more_to_say = worker.exchanges and not (worker.last_words or worker.claim)
         state = self.recorder.state
         is_pointless = state.stands_still or state.lacks_only_a_slice(stop.reason)

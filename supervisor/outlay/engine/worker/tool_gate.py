@@ -11,6 +11,7 @@ from outlay.engine.worker.assignment import Assignment
 from outlay.engine.worker.toolkit import Toolkit
 from outlay.money import policy
 from outlay.money.quote import Need
+from outlay.spec.approvals import Decision
 from outlay.state.worker import OpenCall
 from outlay_protocol.budget import NOTHING, Amount, nano_dollars
 from outlay_protocol.envelope import Envelope, decode_envelope, failure
@@ -96,8 +97,7 @@ class ToolGate:
         if call.started_as not in (None, "read"):  # However it came back here, it never runs twice.
             return cut_short(call, "interrupted", "This call was interrupted.")
         if call.decision and not call.decision.approved:
-            message = f"A person denied this call. {call.decision.reason}".strip()
-            return failure(summary_of(call), "denied", message, Forbidden.hint)
+            return _unapproved(call, call.decision)
         if intent.change and self._redactor.finds_key_in(intent.change.before or b""):
             # A snapshot would have to keep the key, for undo.
             message = "This file holds the API key, so it can't be changed."
@@ -146,6 +146,19 @@ class ToolGate:
             ruling.cleared.append(cleared)
             ruling.delay = max(ruling.delay, wait)
         return None
+
+
+def _unapproved(call: OpenCall, decision: Decision) -> Envelope:
+    match decision.outcome:
+        case "expired":
+            message = "The request to approve this call expired with no answer, so it was not run."
+            hint = "Carry on without it, and say that it is still to be done."
+        case "withdrawn":
+            message = f"It was not run: the request to approve it was withdrawn. {decision.reason}"
+            hint = "Nobody refused it. Make the call again if it is still needed."
+        case _:
+            message, hint = f"A person denied this call. {decision.reason}", Forbidden.hint
+    return failure(summary_of(call), decision.outcome, message.strip(), hint)
 
 
 def _duplicate(call: OpenCall, tool: ToolSpec) -> Envelope:
