@@ -8,10 +8,12 @@ import anyio.to_thread
 from opentelemetry import metrics, trace
 
 from outlay.telemetry.metrics import Metrics
+from outlay_protocol.errors import UsageError
 
 _EXPORT_EVERY_MS = 1_000
 _QUEUED_SPANS = 16_384
 _FLUSH_SECONDS = 1.0
+_PROTOCOL = "http/protobuf"
 
 
 def exports(signal: str) -> bool:
@@ -33,15 +35,20 @@ class Telemetry:
         self, tracing: trace.TracerProvider | None, metering: metrics.MeterProvider | None
     ) -> None:
         self._private: list[Any] = []
+        own_tracing = own_metering = False
         if tracing is None:
             tracing = trace.get_tracer_provider()
-            if isinstance(tracing, trace.ProxyTracerProvider) and exports("TRACES"):
-                self._private.append(tracing := _otlp_tracing())
+            own_tracing = isinstance(tracing, trace.ProxyTracerProvider) and _can_export("TRACES")
         if metering is None:
             metering = metrics.get_meter_provider()
             # The API doesn't export the class of its stand-in.
-            if type(metering).__name__ == "_ProxyMeterProvider" and exports("METRICS"):
-                self._private.append(metering := _otlp_metering())
+            is_unset = type(metering).__name__ == "_ProxyMeterProvider"
+            own_metering = is_unset and _can_export("METRICS")
+        # Only now, so that a refusal leaves no exporter's thread behind.
+        if own_tracing:
+            self._private.append(tracing := _otlp_tracing())
+        if own_metering:
+            self._private.append(metering := _otlp_metering())
         self.tracer = tracing.get_tracer("outlay")
         self.metrics = Metrics(metering.get_meter("outlay"))
 
@@ -53,6 +60,22 @@ class Telemetry:
         give_up = anyio.current_time() + _FLUSH_SECONDS
         for flush in flushes:
             await anyio.to_thread.run_sync(flush.join, max(give_up - anyio.current_time(), 0))
+
+
+def _can_export(signal: str) -> bool:
+    """As `exports`, but a protocol that the exporter would silently ignore is refused."""
+    if not exports(signal):
+        return False
+    variables = f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
+    stated = {name: value for name in variables if (value := os.environ.get(name, "").strip())}
+    name, protocol = next(iter(stated.items()), ("", _PROTOCOL))
+    if protocol.lower() != _PROTOCOL:
+        raise UsageError(
+            f"{name} is {protocol!r:.40}, but Outlay exports only {_PROTOCOL}. Set it to that, with"
+            " the collector's HTTP port (usually 4318) in the endpoint, or set"
+            f" OTEL_{signal}_EXPORTER=none."
+        )
+    return True
 
 
 def _resource() -> Any:
