@@ -1,5 +1,6 @@
 """Fills in the flags that were not given, from a preset and from outlay.toml."""
 
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import click
 import platformdirs
 
 from outlay_protocol.errors import UsageError
+from outlay_workers.files.credentials import PRIVATE_FILES
 
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {"usd": 0.25, "steps": 10, "deadline": 120},
@@ -24,6 +26,8 @@ def with_defaults(flags: dict[str, Any], known: click.Command) -> dict[str, Any]
     named = flags.get("config")
     path = Path(named or platformdirs.user_config_path("outlay") / "outlay.toml").expanduser()
     saved = _read(path, known) if named or path.exists() else {}
+    if "notify" in saved:
+        _hide_from_tools(path)
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     merged = PRESETS.get(saved.get("preset", ""), {}) | saved
     merged |= PRESETS.get(given.get("preset", ""), {}) | given
@@ -33,8 +37,17 @@ def with_defaults(flags: dict[str, Any], known: click.Command) -> dict[str, Any]
 
 
 def with_standing_rules(flags: dict[str, Any], known: click.Command) -> dict[str, Any]:
-    """For a resume, which has its other settings saved. The file's deny rules hold for it too."""
-    return flags | {"deny": with_defaults(flags, known)["deny"]}
+    """For a resume, which has its other settings saved. The file's deny rules hold for it too,
+    and so does its URL to notify, which is never saved.
+    """
+    merged = with_defaults(flags, known)
+    return flags | {"deny": merged["deny"], "notify": merged["notify"]}
+
+
+def _hide_from_tools(path: Path) -> None:
+    """It holds a secret, and may lie in the workspace."""
+    hidden = os.environ.get(PRIVATE_FILES), str(path.resolve())
+    os.environ[PRIVATE_FILES] = os.pathsep.join(filter(None, hidden))
 
 
 def _read(path: Path, known: click.Command) -> dict[str, Any]:

@@ -78,7 +78,8 @@ def _setup(flags: Flags, earlier: RunState | None) -> dict[str, Any]:
     else:
         tools = launch.tools_in(flags)
     workspace = flags.get("dir") or saved.dir
-    return {"tools": tools, "mcp": mcp, "nats": nats_in(flags, saved.nats), "dir": workspace}
+    nats, notify = nats_in(flags, saved.nats), flags["notify"]
+    return {"tools": tools, "mcp": mcp, "nats": nats, "notify": notify, "dir": workspace}
 
 
 async def _saved_state(name: str) -> RunState:

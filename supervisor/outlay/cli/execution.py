@@ -21,6 +21,7 @@ from outlay.engine.run.outcome import NO_CALL
 from outlay.runtime.intake import NewAccount
 from outlay.runtime.run import Run
 from outlay.runtime.supervisor import Supervisor
+from outlay.runtime.workforce import Isolation
 from outlay.spec.settings import ACCOUNT_OPTIONS, DEFAULT_TENANT
 from outlay_protocol.budget import Budget
 from outlay_protocol.result import Result
@@ -39,7 +40,8 @@ def execute(flags: Flags) -> int:
     name = shorten(well_formed(shlex.join(flags["command"])), _LONGEST_NAME)
     asked = NewAccount(name, budget, flags["tenant"] or DEFAULT_TENANT, options)
     nats = nats_in(flags)
-    supervisor = Supervisor(nats=nats) if nats else Supervisor(isolation="task")
+    isolation: Isolation = "process" if nats else "task"
+    supervisor = Supervisor(nats=nats, isolation=isolation, notify=flags["notify"])
     quiet_logs()
     return anyio.run(_Execution(command, folder, supervisor).carry_out, asked)
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import click
 import msgspec
 
+from outlay.notifications import URL_VARIABLE
 from outlay.spec.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -57,6 +58,14 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+
+notify = click.option(
+    "--notify",
+    metavar="URL",
+    envvar=URL_VARIABLE,
+    show_envvar=True,
+    help="Post approvals, endings and cap alerts to it.",
+)
 
 limits = together(
     click.option("--usd", type=Dollars(), help="The most that it may cost.  [default: 1]"),

@@ -1,4 +1,4 @@
-"""The commands that do work: run, exec, resume and demo."""
+"""The commands that do work: run, exec, resume and demo, and the secret of their --notify."""
 
 from typing import Any
 
@@ -22,6 +22,7 @@ from outlay.cli.records import run_argument
 @click.option("--follows", metavar="RUN", help="Carry on that run's conversation.")
 @click.option("--attach", metavar="FILE", multiple=True, help="Show it a picture, PDF or text.")
 @click.option("--tenant", metavar="NAME", help="Whose cap it counts against.")
+@options.notify
 @nats.supervising
 @options.as_json
 def run(**flags: Any) -> int:
@@ -43,6 +44,7 @@ def run(**flags: Any) -> int:
 @options.limits
 @options.models
 @options.work
+@options.notify
 @nats.supervising
 @options.as_json
 def resume(**flags: Any) -> int:
@@ -60,6 +62,7 @@ def resume(**flags: Any) -> int:
 @options.defaults
 @options.price
 @click.option("--tenant", metavar="NAME", help="Whose cap it counts against.")
+@options.notify
 @nats.supervising
 def exec_(**flags: Any) -> int:
     """Run COMMAND, with its calls of the Messages API held to the budget.
@@ -82,4 +85,12 @@ def demo(as_json: bool) -> int:
     return driver.demo(as_json)
 
 
-COMMANDS = [run, exec_, resume, demo]
+@click.command("notify-secret")
+def notify_secret() -> None:
+    """Print the secret with which a receiver can check what --notify posts."""
+    from outlay.notifications.signing import Signer
+
+    click.echo(Signer().secret)
+
+
+COMMANDS = [run, exec_, resume, demo, notify_secret]

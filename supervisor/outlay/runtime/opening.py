@@ -1,6 +1,7 @@
 """Opens the parts that a supervisor is made of. The `stack` that each is given closes it."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -11,6 +12,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from outlay.concurrency import task_group
+from outlay.notifications import SECRET_VARIABLE, URL_VARIABLE
 from outlay.pool.pool import ProcessSource
 from outlay.proxy.loopback import Loopback
 from outlay.runtime.workforce import Workforce, until_ready
@@ -24,6 +26,7 @@ from outlay_workers.tools import AnyTool
 if TYPE_CHECKING:
     from outlay.cluster.shared_tenants import SharedTenants
     from outlay.model.gateway import Gateway
+    from outlay.notifications.notifier import Notifier
 
 
 async def journal(stack: AsyncExitStack, given: Journal | str | Path | None) -> Journal:
@@ -36,6 +39,30 @@ def telemetry(
     opened = Telemetry(traces, metrics)
     stack.push_async_callback(opened.aclose)
     return opened
+
+
+def check_notify(url: str | None) -> None:
+    if url is not None:
+        from outlay.notifications.webhook import checked_url
+
+        checked_url(url)
+
+
+async def notifier(stack: AsyncExitStack, url: str | None, journal: Journal) -> "Notifier | None":
+    """Before any process starts: a variable that holds what the redactor knows is withheld."""
+    journal.redactor.learn([os.environ.get(SECRET_VARIABLE, "").strip()])
+    journal.redactor.learn(each.strip() for each in (url, os.environ.get(URL_VARIABLE)) if each)
+    if url is None:
+        return None
+    from outlay.notifications.notifier import Notifier
+    from outlay.notifications.signing import Signer
+    from outlay.notifications.webhook import Webhook, checked_url
+
+    signer = await anyio.to_thread.run_sync(Signer)
+    journal.redactor.learn([signer.encoded_key])
+    webhook = await anyio.to_thread.run_sync(Webhook, checked_url(url), signer)
+    stack.push_async_callback(webhook.aclose)
+    return await stack.enter_async_context(Notifier(webhook, journal))
 
 
 async def proxy(stack: AsyncExitStack, gateway: "Gateway", journal: Journal) -> Loopback:

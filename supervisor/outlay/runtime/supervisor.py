@@ -15,6 +15,7 @@ from anyio.abc import TaskStatus
 
 from outlay.cluster.address import Nats
 from outlay.concurrency import task_group
+from outlay.engine.books.flusher import Flusher
 from outlay.engine.outside.conversations import Conversations
 from outlay.engine.run import preflight
 from outlay.engine.run.assembly import Services
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
     from outlay.cluster.shared_tenants import SharedTenants
+    from outlay.notifications.notifier import Notifier
 
 
 class Supervisor(anyio.AsyncContextManagerMixin):
@@ -60,6 +62,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         journal: Journal | str | Path | None = None,
         approver: Approver | None = None,
         plan_reviewer: PlanReviewer | None = None,
+        notify: str | None = None,
         name: str | None = None,
         max_workers: int | None = None,
         max_runs: int | None = None,
@@ -69,17 +72,20 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         meter_provider: "MeterProvider | None" = None,
         **options: Unpack[Options],
     ) -> None:
+        opening.check_notify(notify)
         workforce = Workforce(tools, isolation, nats, max_workers)
         runs_at_once = workforce.size if max_runs is None else max_runs
         require_positive("max_runs", runs_at_once, (int,), LARGEST_COUNT)
         mcp_file = str(Path(mcp).resolve()) if isinstance(mcp, str | Path) else None
         cluster = workforce.nats.to_save() if workforce.nats else None
         self._settings = settings = Settings(mcp_file=mcp_file, nats=cluster).updated(options)
+        self._notifier: Notifier | None = None
 
         async def assemble(stack: AsyncExitStack) -> Dispatcher:
             """Open every part, leaving it to `stack` to close them."""
             store = await opening.journal(stack, journal)
             telemetry = opening.telemetry(stack, tracer_provider, meter_provider)
+            self._notifier = notifier = await opening.notifier(stack, notify, store)
             served = await opening.mcp_tools(stack, mcp, settings.dir)
             named = toolset.by_name([*workforce.tools.values(), *served])
             gateway, processes, shared = await opening.model_and_processes(
@@ -103,7 +109,8 @@ class Supervisor(anyio.AsyncContextManagerMixin):
                 shared_caps=shared,
             )
             specs = [*workforce.specs, *(tool.spec for tool in served)]
-            intake = Intake(services, store, shared, telemetry, specs, settings, options, name)
+            parts = services, store, shared, telemetry, specs, settings, options, name
+            intake = Intake(*parts, flusher=Flusher(notifier.hear if notifier else None))
             return Dispatcher(intake, store, name, runs_at_once, max_queued)
 
         self._assemble = assemble
@@ -174,7 +181,8 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         """
         batch = Batch(self.dispatcher, tasks, budget or Budget(), key, tenant, options)
         with progress_bar(batch, shown=progress):
-            return await batch.carry_out()
+            rows = batch.carry_out()
+            return await (self._notifier.summing_up(tenant, rows) if self._notifier else rows)
 
     def account(
         self,
@@ -212,7 +220,9 @@ class Supervisor(anyio.AsyncContextManagerMixin):
         return self.dispatcher.runs.get(run_id)
 
     async def cancel(self, run_id: str, worker: str | None = None) -> None:
-        await control.cancel(self.journal, run_id, worker)
+        journal, notifier = self.journal, self._notifier
+        async with notifier.watching_idle(run_id) if notifier else contextlib.nullcontext():
+            await control.cancel(journal, run_id, worker)
 
     async def steer(
         self, run_id: str, text: str, *, worker: str | None = None, interrupt: bool = False

@@ -238,6 +238,8 @@ def exposure(entry: str) -> str:
     kind, _, name = (part.strip() for part in entry.partition(":"))
     if kind == "env" and name.startswith("ANTHROPIC_"):
         raise UsageError(f"{name} can't be exposed, since a command could spend past the budget.")
+    if kind == "env" and name.startswith("OUTLAY_WEBHOOK_"):
+        raise UsageError(f"{name} can't be exposed, since a command could forge notifications.")
     if (kind, name) == ("network", ""):
         return kind
     if (kind == "env" and re.fullmatch(r"\w+", name)) or (

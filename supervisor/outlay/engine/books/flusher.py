@@ -1,6 +1,7 @@
 """Stores the events that nothing has had to wait for, for all of a supervisor's runs."""
 
 import contextlib
+from collections.abc import Callable
 
 import anyio
 import anyio.lowlevel
@@ -8,6 +9,7 @@ from anyio.abc import TaskGroup
 
 from outlay.engine.books.recorder import Recorder
 from outlay.errors import JournalError
+from outlay.events import AnyEvent
 from outlay_protocol.pulse import Pulse
 
 _DELAY = 0.008
@@ -17,13 +19,17 @@ _TRIPS_A_TURN = 5
 
 
 class Flusher:
-    def __init__(self) -> None:
+    def __init__(self, watcher: Callable[[Recorder, AnyEvent], None] | None = None) -> None:
+        """`watcher` hears each event, with the recorder that can tell it when that is stored."""
+        self._watcher = watcher
         self._changed: set[Recorder] = set()
         self._noted = Pulse()
 
-    def note(self, recorder: Recorder) -> None:
+    def note(self, recorder: Recorder, event: AnyEvent) -> None:
         self._changed.add(recorder)
         self._noted.send()
+        if self._watcher:
+            self._watcher(recorder, event)
 
     async def keep_flushing(self, commits: TaskGroup) -> None:
         while True:

@@ -28,7 +28,7 @@ class Recorder:
         redactor: Redactor,
         clock: Clock,
         listeners: Sequence[Listener] = (),
-        on_change: Callable[["Recorder"], None] = lambda _: None,
+        on_change: Callable[["Recorder", events.AnyEvent], None] = lambda *_: None,
     ) -> None:
         self.state, self.log, self.clock = state, log, clock
         self.redactor, self._listeners, self._on_change = redactor, listeners, on_change
@@ -49,7 +49,7 @@ class Recorder:
                 _log.exception("Telemetry failed on a %s event", event.type)
         self.draft.hear(event)
         self.changed.send()
-        self._on_change(self)
+        self._on_change(self, event)
         if isinstance(event, events.Settled) and not (
             self.state.warned or self.state.limits.is_slice
         ):
