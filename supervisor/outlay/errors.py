@@ -15,6 +15,23 @@ class Conflict(UsageError):
         self.run_id = run_id
 
 
+class Invalid(UsageError):
+    """One field of a request is at fault, and the message is fit for whoever sent it."""
+
+    def __init__(self, message: str, field: str | None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class BudgetTooSmall(UsageError):
+    """It doesn't cover one call. `least` is what `part` must be."""
+
+    def __init__(self, model: str, part: str, least: float) -> None:
+        needed = f"--usd {least:.3f}" if part == "usd" else f"--{part} {least}"
+        super().__init__(f"The budget doesn't cover one call of {model}: give at least {needed}.")
+        self.model, self.part, self.least = model, part, least
+
+
 class InTheWay(OutlayError):
     """An undo would lose something, and so has changed nothing."""
 

@@ -20,14 +20,14 @@ from outlay.engine.books.suspensions import Suspensions
 from outlay.engine.outside.program import Guest
 from outlay.engine.run import follow_up, preflight, recovery
 from outlay.engine.run.assembly import Services, conductor_for
-from outlay.errors import Conflict
+from outlay.errors import Conflict, Invalid
 from outlay.runtime.run import Run
 from outlay.spec.commands import check_text
 from outlay.spec.outputs import saved_type
 from outlay.spec.plan import unknown_agent
 from outlay.spec.settings import DEFAULT_TENANT, Code, Options, RunOptions, Settings
 from outlay.state.run import RunState
-from outlay.store.journal import Journal
+from outlay.store.journal import UNDER_WAY, Journal
 from outlay.store.run_log import RunLog
 from outlay.telemetry.providers import Telemetry
 from outlay.telemetry.spans import RunTrace, ids_of, start_root
@@ -107,7 +107,9 @@ class Intake:
             and not settings.plan
             and (fault := unknown_agent(earlier.agent, settings.agents))
         ):
-            raise UsageError(f"Run {follows} can be followed only with a new plan, as {fault}.")
+            raise Invalid(
+                f"Run {follows} can be followed only with a new plan, as {fault}.", "plan"
+            )
         attachments = await self._attachments(sources)
         limits = msgspec.structs.replace(limits, is_slice=asked.is_slice)
         least = preflight.least_budget(task, attachments, settings, self.tools, self.services)
@@ -189,7 +191,7 @@ class Intake:
     async def _followed(self, run_id: object, tenant: str) -> RunState:
         if not isinstance(run_id, str):
             raise UsageError("follows must be a run's id, such as result.run_id.")
-        if (await self.journal.record(run_id, tenant=tenant)).status == "running":
+        if (await self.journal.record(run_id, tenant=tenant)).status in UNDER_WAY:
             raise Conflict(f"Run {run_id} is still running: wait for it, or steer it.", run_id)
         return await self.journal.state(run_id)
 

@@ -17,7 +17,7 @@ from outlay.snapshots.reach import scanner_for
 from outlay.snapshots.undo import undo as restore
 from outlay.state.changed_files import Spans, changed, names_in, shown, storable
 from outlay.state.run import RunState
-from outlay.store.journal import Journal
+from outlay.store.journal import UNDER_WAY, Journal
 from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.paths import Paths
 from outlay_workers.builtins.workspace import spellings
@@ -26,7 +26,7 @@ from outlay_workers.files.git import Repository
 
 async def changes_of(journal: Journal, run_id: str) -> tuple[RunState, Archive]:
     """The state's `files` include what a crash kept from the events."""
-    under_way = (await journal.record(run_id)).status in ("running", "queued")
+    under_way = (await journal.record(run_id)).status in UNDER_WAY
     state = await journal.state(run_id)
     archive = journal.snapshots.of(state.settings.dir, run_id)
     if not under_way and (lost := await _lost_in_a_crash(journal, state, archive)):

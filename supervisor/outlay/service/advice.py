@@ -58,7 +58,7 @@ async def _tenant(service: Service, name: str) -> Tenant | None:
 
 def _about_total(service: Service, result: Result, total: float) -> Advice:
     part, cause = result.stop_reason, f"It stopped because {EXPLANATIONS[result.stop_reason]}."
-    most = service.supervisor.limits(service.max_budget).total(part)
+    most = service.maximum.total(part)
     if total >= most:
         return Advice(
             f"{cause} This server's maximum for a run is {figure(part, most)}: ask the operator to"

@@ -10,12 +10,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from outlay import web
-from outlay.proxy.api import MessagesApi
 from outlay.runtime.supervisor import Supervisor
 from outlay.service import openapi
 from outlay.service.endpoints import OPERATIONS
 from outlay.service.limits import DEFAULT_MAXIMUM
-from outlay.service.messages import TenantsCalls
+from outlay.service.messages import TenantsApi, TenantsCalls
 from outlay.service.operations import Service
 from outlay.service.responses import as_json, explain
 from outlay.service.workspaces import Workspaces
@@ -48,7 +47,7 @@ def create_app(
     paths = dict.fromkeys(operation.path for operation in OPERATIONS)
     routes = [*(_route(service, path) for path in paths), Route("/openapi.json", describe)]
     calls = TenantsCalls(supervisor)
-    routes.append(Route("/v1/{path:path}", MessagesApi(calls.sign_in)))
+    routes.append(Route("/v1/{path:path}", TenantsApi(calls.sign_in)))
     handlers = {HTTPException: explain, OutlayError: explain}
     app = Starlette(routes=[*routes, *web.routes()], exception_handlers=handlers)
     app.state.close_streams = service.streams.close

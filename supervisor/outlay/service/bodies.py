@@ -10,12 +10,12 @@ from outlay.money.caps import Tenant
 from outlay.spec.approvals import ApprovalRequest
 from outlay.spec.commands import LONGEST_TEXT
 from outlay.store.journal import RunRecord, Standing
-from outlay_protocol.budget import LARGEST_COUNT, LARGEST_USD
+from outlay_protocol.budget import LARGEST_COUNT
 from outlay_protocol.result import Result
 from outlay_workers.media.limits import MOST_FILES
 
 _Text = Annotated[str, Meta(min_length=1, max_length=LONGEST_TEXT)]
-_Count = Annotated[int, Meta(ge=1, le=LARGEST_COUNT)]
+_Count = Annotated[int, Meta(ge=1)]
 _Seq = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
 
 
@@ -26,11 +26,11 @@ class Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Limits(Strict, frozen=True):
     """Each is at most the server's maximum. `deadline` is seconds of running time."""
 
-    usd: Annotated[float, Meta(gt=0, le=LARGEST_USD)] | None = None
+    usd: Annotated[float, Meta(gt=0)] | None = None
     tokens: _Count | None = None
     steps: _Count | None = None
     tool_calls: _Count | None = None
-    deadline: Annotated[float, Meta(gt=0, le=LARGEST_COUNT)] | None = None
+    deadline: Annotated[float, Meta(gt=0)] | None = None
 
 
 class Upload(Strict, frozen=True):

@@ -13,17 +13,18 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.responses import Response
 
 from outlay import events, web
-from outlay.errors import Busy, Conflict, UnknownRun
+from outlay.errors import Busy, Conflict, Invalid
 from outlay.money import bill, bill_text
 from outlay.money.caps import next_reset
-from outlay.service import advice, bodies, work
+from outlay.service import advice, bodies, refusals, work
 from outlay.service.bodies import RunDetail
 from outlay.service.csv_response import Csv
 from outlay.service.downloads import Download, Patch
-from outlay.service.frames import UNENDED, relay
+from outlay.service.frames import UNENDED, relay, start_of
 from outlay.service.limits import within
 from outlay.service.operations import Caller, Operations, Service
-from outlay.service.responses import Invalid, as_json
+from outlay.service.public_text import public, public_entry
+from outlay.service.responses import as_json
 from outlay.service.streams import EventStream
 from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.commands import check_text
@@ -44,7 +45,7 @@ async def start_run(
 ) -> Response:
     """Start a run. A repeat of an Idempotency-Key gets the first request's run, with 200."""
     journal, key, follows = service.journal, headers.key, body.follows
-    with _blaming("task"):
+    with refusals.blaming("task"):
         task = check_text("task", body.task)
     budget = within(service.max_budget, body.budget, Budget(), service.supervisor.limits)
     usual_plan = service.supervisor.settings.plan if follows is None else False
@@ -57,7 +58,7 @@ async def start_run(
         folder = service.workspaces.of(caller.tenant, journal.path)
         options = RunOptions(dir=folder, plan=plan, follows=follows, attachments=attachments)
         try:
-            with _under_parent(headers), _blaming("budget"):
+            with _under_parent(headers), refusals.of_a_start(service.maximum):
                 run = await service.supervisor.start(
                     task, budget, tenant=caller.tenant, idempotency_key=key, **options
                 )
@@ -82,6 +83,8 @@ async def list_runs(service: Service, caller: Caller, query: bodies.Page) -> lis
         tenant=caller.tenant,
         limit=query.limit,
         before=query.before,
+        status=query.status,
+        search=query.q,
     )
 
 
@@ -94,7 +97,8 @@ async def get_run(service: Service, caller: Caller, run_id: str) -> RunDetail:
 @OPERATIONS.add("GET", "/runs/{run_id}/view")
 async def view_run(service: Service, caller: Caller, run_id: str, query: bodies.Since) -> Any:
     """Get what the web page draws. Its shape is not a stable interface."""
-    return await web.view(service.journal, run_id, query.after)
+    view = await web.view(service.journal, run_id, query.after)
+    return msgspec.structs.replace(view, entries=[await public_entry(e) for e in view.entries])
 
 
 @OPERATIONS.add("GET", "/runs/{run_id}/events")
@@ -107,8 +111,7 @@ async def follow_run(
 ) -> EventStream:
     """Follow a run's events. The stream closes once the run isn't running."""
     still_allowed = functools.partial(service.journal.tokens.tenant_of, caller.token)
-    await service.journal.page(run_id, headers.after, most=1)  # So that damage gets an error.
-    started = await _started(service, run_id)
+    started = await start_of(service.journal, run_id, headers.after)
     relayed = functools.partial(relay, service.supervisor, started, headers.after, query.text)
     return EventStream(relayed, service.streams, still_allowed)
 
@@ -140,7 +143,7 @@ async def cancel_run(
     service: Service, caller: Caller, run_id: str, body: bodies.Cancellation
 ) -> RunDetail:
     """Stop a run, or one of its workers, within a moment."""
-    with _blaming("worker"):
+    with refusals.blaming("worker"):
         await service.supervisor.cancel(run_id, body.worker)
     return await _detail(service, run_id)
 
@@ -150,9 +153,9 @@ async def steer_run(
     service: Service, caller: Caller, run_id: str, body: bodies.Instruction
 ) -> RunDetail:
     """Give a run's workers an instruction, at their next turn."""
-    with _blaming("text"):
+    with refusals.blaming("text"):
         text = check_text("instruction", body.text)
-    with _blaming("worker"):
+    with refusals.blaming("worker"):
         await service.supervisor.steer(run_id, text, worker=body.worker, interrupt=body.interrupt)
     return await _detail(service, run_id)
 
@@ -199,9 +202,9 @@ async def get_usage(
     service: Service, caller: Caller, query: bodies.UsageQuery, headers: bodies.FormatHeaders
 ) -> list[bill.UsageRow] | Csv:
     """Get what the tenant has spent, pruned runs included."""
-    with _blaming("by"):
+    with refusals.blaming("by"):
         by = bill.groupings(query.by)
-    with _blaming("since"):
+    with refusals.blaming("since"):
         since = bill.first_day(query.since)
     rows = await service.journal.usage(by=by, since=since, tenant=caller.tenant)
     as_csv = query.format == "csv" if query.format else Csv.is_first_in(headers.accept)
@@ -220,7 +223,7 @@ async def _converted(service: Service, uploads: list[bodies.Upload]) -> list[Att
     if not uploads:
         return []
     files = [(upload.name, upload.data) for upload in uploads]
-    with _blaming("attachments"):
+    with refusals.blaming("attachments"):
         return await anyio.to_thread.run_sync(read_all, files, limiter=service.converting)
 
 
@@ -238,7 +241,7 @@ async def _resume(
     service.check_in_workspace(state, "resume it")
     budget = within(service.max_budget, limits, state.budget, service.supervisor.limits)
     in_the_way = await advice.on_resume(service, state, budget)
-    with _blaming("budget"):
+    with refusals.of_a_resume(state, budget, service.maximum):
         await service.supervisor.reopen(run_id, budget)
     return in_the_way
 
@@ -250,7 +253,7 @@ async def _detail(service: Service, run_id: str) -> RunDetail:
     started = await _started(service, run_id)
     return RunDetail(
         **msgspec.structs.asdict(record),
-        result=result,
+        result=result and public(result),
         approvals=await journal.mail.approvals(run_id=run_id),
         trace_url=trace_link(started.trace_id),
         follows=started.follows,
@@ -265,16 +268,6 @@ async def _started(service: Service, run_id: str) -> events.RunStarted:
         case [events.RunStarted() as started]:
             return started
     return (await service.journal.state(run_id)).started  # It says if that is pruning or damage.
-
-
-@contextmanager
-def _blaming(field: str) -> Iterator[None]:
-    try:
-        yield
-    except (Conflict, UnknownRun):
-        raise
-    except UsageError as error:
-        raise Invalid(str(error), field) from error
 
 
 @contextmanager

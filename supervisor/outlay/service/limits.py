@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import msgspec
 
+from outlay.errors import Invalid
 from outlay.service import bodies
-from outlay.service.responses import Invalid
 from outlay_protocol.budget import Budget, Limits
 
 DEFAULT_MAXIMUM = Budget(usd=10)
@@ -18,13 +18,15 @@ def within(
     """`asked` laid over `base`. A part that is too large is refused if stated, and else cut."""
     parts = msgspec.structs.asdict(asked or bodies.Limits())
     stated = {part: value for part, value in parts.items() if value is not None}
-    budget, limits = Budget(**msgspec.structs.asdict(base) | stated), filled(maximum)
+    limits = filled(maximum)
+    for part, value in stated.items():
+        if value > (most := limits.total(part)):
+            message = f"budget.{part} is above this server's maximum of {most:,.15g}."
+            raise Invalid(message, f"budget.{part}")
+    budget = Budget(**msgspec.structs.asdict(base) | stated)
     # Money comes first, since the unstated parts follow it.
     for part in Budget.__struct_fields__:
         if filled(budget).total(part) > (most := limits.total(part)):
-            if part in stated:
-                message = f"budget.{part} is above this server's maximum of {most:,.15g}."
-                raise Invalid(message, f"budget.{part}")
             budget = msgspec.structs.replace(budget, **{part: most})
     return budget
 

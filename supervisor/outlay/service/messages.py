@@ -2,9 +2,10 @@
 
 import functools
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from outlay.engine.books.stops import Stop
 from outlay.engine.outside import refusals
@@ -12,10 +13,11 @@ from outlay.engine.outside.passage import Client
 from outlay.engine.outside.refusals import Refusal
 from outlay.engine.outside.request import OutsideRequest
 from outlay.errors import Busy
-from outlay.proxy.api import Payer
+from outlay.proxy.api import MessagesApi, Payer
 from outlay.runtime.dispatcher import Dispatcher
 from outlay.runtime.shared_accounts import SharedAccounts
 from outlay.runtime.supervisor import Supervisor
+from outlay.service.public_text import public_text
 from outlay_protocol.errors import OutlayError
 from outlay_protocol.pulse import Pulse
 
@@ -23,6 +25,21 @@ if TYPE_CHECKING:
     from outlay.model.gateway import Gateway
 
 _log = logging.getLogger("outlay")
+_MISMATCH = re.compile(r"(?<=Messages API: )Expected .*?(?= - at |\.$)")
+_JSON_NAMES = {"int": "integer", "float": "number", "str": "string", "bool": "boolean"}
+
+
+class TenantsApi(MessagesApi):
+    async def _answer(self, *request: Any) -> None:
+        try:
+            await super()._answer(*request)
+        except Refusal as refusal:
+            refusal.args = (_MISMATCH.sub(_in_json_terms, public_text(str(refusal))),)
+            raise
+
+
+def _in_json_terms(mismatch: re.Match[str]) -> str:
+    return re.sub(r"\w+", lambda word: _JSON_NAMES.get(word[0], word[0]), mismatch[0])
 
 
 class TenantsCalls:

@@ -26,7 +26,7 @@ _MEANINGS = {
     413: f"The body is over {LARGEST_BODY:,} bytes, or {LARGEST_UPLOAD:,} with attachments.",
     422: "The request is at fault, in `field`.",
     429: "The queue is full, or the tenant is at a limit. See Retry-After.",
-    503: "The supervisor isn't open, or can't use its storage.",
+    503: "The supervisor isn't open, isn't set up for this, or can't use its storage.",
 }
 _FOLLOW_FROM = {
     "caller": [401],

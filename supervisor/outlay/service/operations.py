@@ -21,7 +21,7 @@ from outlay.service.streams import Streams
 from outlay.service.workspaces import Workspaces
 from outlay.state.run import RunState
 from outlay.store.journal import Journal
-from outlay_protocol.budget import Budget
+from outlay_protocol.budget import Budget, Limits
 from outlay_protocol.errors import UsageError
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
@@ -42,6 +42,10 @@ class Service:
             return self.supervisor.journal
         except UsageError as error:
             raise HTTPException(503, "The supervisor isn't open.", {"Retry-After": "5"}) from error
+
+    @property
+    def maximum(self) -> Limits:
+        return self.supervisor.limits(self.max_budget)
 
     async def tenant(self, name: str) -> Tenant:
         return await (self.supervisor.shared_tenants or self.journal.tenants).get(name)

@@ -2,7 +2,6 @@
 
 import codecs
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any, TypeVar, get_origin, get_type_hints
 
@@ -10,15 +9,16 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from outlay.service.responses import Invalid
+from outlay.errors import Invalid
+from outlay.service.faults import located
 
 LARGEST_BODY = 2_000_000
 LARGEST_UPLOAD = 30_000_000
 """With attachments. The rest of such a body is still held to `LARGEST_BODY`."""
 DEEPEST_BODY = 64
 
-_NAMED = re.compile(r"Object (?:missing required|contains unknown) field `(.*)`", re.DOTALL)
-_LOCATED = re.compile(r"(.*) - at `\$\.(.*)`", re.DOTALL)
+# So that a number too large for a float is refused by its own field.
+_decode = msgspec.json.Decoder(float_hook=float).decode
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -33,12 +33,12 @@ async def read_body(request: Request, kind: type[S]) -> S:
     if len(content) > LARGEST_BODY:
         return _with_attachments(content.removeprefix(codecs.BOM_UTF8), kind)
     try:
-        document = msgspec.json.decode(content.decode("utf-8-sig").strip() or "{}")
+        document = _decode(content.decode("utf-8-sig").strip() or "{}")
         too_deep = _depth(document) > DEEPEST_BODY
     except RecursionError:
         too_deep = True
     except msgspec.ValidationError as error:
-        raise _located(error) from error
+        raise Invalid("The body has a number with too many digits.", "body") from error
     except (msgspec.DecodeError, UnicodeError) as error:
         raise _not_json(error) from error
     if too_deep:
@@ -82,7 +82,7 @@ def _with_attachments(content: bytearray, kind: type[S]) -> S:
     try:
         body = msgspec.json.decode(content, type=kind)
     except msgspec.ValidationError as error:
-        raise _located(error) from error
+        raise located(error, kind) from error
     except (msgspec.DecodeError, UnicodeError) as error:
         raise _not_json(error) from error
     if not getattr(body, "attachments", None):
@@ -91,7 +91,8 @@ def _with_attachments(content: bytearray, kind: type[S]) -> S:
 
 
 def _not_json(error: Exception) -> Invalid:
-    return Invalid(f"The body must be JSON in UTF-8 ({error}).", "body")
+    cause = "" if isinstance(error, UnicodeError) else f" ({error})"
+    return Invalid(f"The body must be JSON in UTF-8{cause}.", "body")
 
 
 async def _content(request: Request, largest: int) -> bytearray:
@@ -122,15 +123,4 @@ def _converted(value: Any, kind: type[S], *, strict: bool) -> S:
     try:
         return msgspec.convert(value, kind, strict=strict)
     except msgspec.ValidationError as error:
-        raise _located(error) from error
-
-
-def _located(error: msgspec.ValidationError) -> Invalid:
-    fault, path = str(error), []
-    if located := _LOCATED.fullmatch(fault):
-        fault, path = located[1], [located[2]]
-    if named := _NAMED.fullmatch(fault):
-        path.append(named[1])
-        fault = "it is required" if fault.startswith("Object missing") else "there is no such field"
-    field = ".".join(path) if path else "body"
-    return Invalid(f"{field}: {fault[0].lower()}{fault[1:]}.", field)
+        raise located(error, kind) from error

@@ -9,21 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from outlay.errors import Busy, Conflict, UnknownRun
+from outlay.errors import Busy, Conflict, Invalid, UnknownRun
 from outlay.service.bodies import Problem
+from outlay.service.public_text import public_text
 from outlay_protocol.errors import UsageError
 from outlay_protocol.text import one_line
 
 PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _log = logging.getLogger("outlay")
-
-
-class Invalid(UsageError):
-    """One field of a request is at fault."""
-
-    def __init__(self, message: str, field: str | None) -> None:
-        super().__init__(message)
-        self.field = field
 
 
 def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -32,7 +25,7 @@ def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None 
 
 
 async def explain(request: Request, error: Exception) -> Response:
-    message, field, headers = str(error), None, None
+    message, field, headers = public_text(str(error)), None, None
     match error:
         case HTTPException():
             status, message, headers = error.status_code, error.detail, error.headers
@@ -43,9 +36,14 @@ async def explain(request: Request, error: Exception) -> Response:
         case Conflict():
             status = 409
         case Invalid():
-            status, field = 422, error.field and one_line(error.field, 200)
+            status, message, field = 422, str(error), error.field and one_line(error.field, 200)
         case UsageError():
-            status = 422
+            # No field is to blame, so it is about the server's own settings.
+            _log.error("A request failed: %s", error)
+            status, message = (
+                503,
+                "The server isn't set up for this: its log tells the operator why.",
+            )
         case _:
             # Its message names the server's files, so it is for the operator alone.
             _log.error("A request failed: %s", error)

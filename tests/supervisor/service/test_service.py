@@ -93,7 +93,7 @@ BAD_RUNS = [
     *(({"task": "Go.", "budget": {"usd": usd}}, "budget.usd") for usd in (0, -1, "1", True, 5.01)),
     ({"task": "Go.", "budget": {"euros": 1}}, "budget.euros"),
     ({"task": "Go.", "budget": {"steps": 10**30}}, "budget.steps"),
-    ({"task": "Go.", "budget": {"usd": 1e-12}}, "budget"),
+    ({"task": "Go.", "budget": {"usd": 1e-12}}, "budget.usd"),
     (b'{"task": "Go.", "budget": {"usd": NaN}}', "body"),
     (b'{"task": "\\ud800"}', "body"),
     (b'{"task": "\xff"}', "body"),

@@ -23,7 +23,7 @@ BODIES = {"steer_run": {"text": "Stop."}, "decide": {"approved": True}}
 
 
 async def attempt(http, operation, run_id):
-    path = operation.path.format(run_id=run_id, approval_id=f"{run_id}-1")
+    path = operation.path.format(run_id=run_id, approval_id=f"{run_id}-1", path="a.txt")
     body = BODIES.get(operation.handler.__name__)
     return await http.request(operation.method, path, json=body)
 

@@ -1,6 +1,8 @@
 import os
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
@@ -10,7 +12,7 @@ from outlay import FILE_TOOLS, ToolContext, tool
 from outlay.runtime import review
 from outlay.snapshots import export
 from outlay.testing import ScriptedModel, call
-from support.service_rig import reaches, refusal, serving, start, until_tool_started, wait
+from support.service_rig import frames, reaches, refusal, serving, start, until_event, wait
 
 pytestmark = pytest.mark.slow
 
@@ -49,8 +51,11 @@ async def test_a_tenant_collects_what_its_run_left_and_nothing_else(tmp_path, mo
         first = await start(site.acme, "First.")
         await reaches(site.acme, first, "completed")
         second, at = await start(site.acme, "Second."), f"/runs/{first}"
-        while (await site.acme.get(f"/runs/{second}/files/old.txt")).text != "later\n":
-            await until_tool_started(site.acme, second)
+        async with site.acme.stream("GET", f"/runs/{second}/events") as response:
+            stream = frames(response)
+            while (await until_event(stream, "tool_started"))["data"]["tool"] != "wait":
+                pass
+        assert (await site.acme.get(f"/runs/{second}/files/old.txt")).text == "later\n"
 
         listed = {each["path"]: each for each in (await site.acme.get(f"{at}/files")).json()}
         assert listed.keys() == {*MADE, ".env", "caf\\xe9", "gone.txt", "link", "huge"}
@@ -108,3 +113,16 @@ async def test_a_tenant_collects_what_its_run_left_and_nothing_else(tmp_path, mo
             assert refusal(await site.acme.get(f"/runs/{outside.id}/{part}")) == (409, None)
         await site.supervisor.journal.prune(0)
         assert refusal(await site.acme.get(f"{at}/files/old.txt")) == (404, None)
+
+
+async def test_a_run_of_format_1_has_its_files_in_its_events(tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "fixtures/journal-1.db", tmp_path / "journal.db")
+    moved = "UPDATE events SET body = json_set(CAST(body AS TEXT), '$.settings.dir', ?)"
+    with closing(sqlite3.connect(tmp_path / "journal.db")) as database, database:
+        where = " WHERE json_extract(CAST(body AS TEXT), '$.settings') IS NOT NULL"
+        database.execute(moved + where, (str(tmp_path / "work/acme"),))
+    async with serving(ScriptedModel(), tmp_path, name=None) as site:
+        [run] = (await site.acme.get("/runs")).json()
+        at = f"/runs/{run['run_id']}"
+        assert (await site.acme.get(f"{at}/files/notes.txt")).content == b"\xffnew"
+        assert b"-old\r\n+\xffnew" in (await site.acme.get(f"{at}/diff")).content

@@ -12,6 +12,7 @@ from outlay.engine.outside.program import located
 from outlay.engine.run.assembly import Services
 from outlay.engine.worker.own_tools import delegate
 from outlay.engine.worker.toolkit import is_built_in, why_withheld
+from outlay.errors import BudgetTooSmall, Invalid
 from outlay.guards.permissions import SHELL, Permissions
 from outlay.model.blocks import attached_blocks, text_blocks
 from outlay.model.request import Conversation, Preamble, Request
@@ -37,7 +38,7 @@ def with_agents_on_offer(settings: Settings, tenant: str) -> Settings:
     }
     for subtask in settings.plan.subtasks if isinstance(settings.plan, Plan) else ():
         if why := withheld.get(subtask.agent or ""):
-            raise UsageError(f"This run can't use the agent {subtask.agent}, because {why}.")
+            raise Invalid(f"This run can't use the agent {subtask.agent}, because {why}.", "plan")
     offered = {name: agent for name, agent in settings.agents.items() if name not in withheld}
     return msgspec.structs.replace(settings, agents=offered) if withheld else settings
 
@@ -141,6 +142,5 @@ def least_budget(
 
 def check_budget(limits: Limits, least: Amount, settings: Settings) -> None:
     if part := limits.amount.lacks(least):
-        model = settings.usual_worker_model
-        needed = f"--usd {least.usd + 0.0005:.3f}" if part == "usd" else f"--tokens {least.tokens}"
-        raise UsageError(f"The budget doesn't cover one call of {model}: give at least {needed}.")
+        needed = round(least.usd + 0.0005, 3) if part == "usd" else getattr(least, part)
+        raise BudgetTooSmall(settings.usual_worker_model, part, needed)
