@@ -64,7 +64,7 @@ class Telemetry:
 
 def _can_export(signal: str) -> bool:
     """As `exports`, but a protocol that the exporter would silently ignore is refused."""
-    if not exports(signal):
+    if not exports(signal) or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return False
     variables = f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
     stated = {name: value for name in variables if (value := os.environ.get(name, "").strip())}

@@ -169,6 +169,7 @@ async def test_a_bad_url_or_secret_is_refused_without_being_repeated(receiver, m
 def test_the_commands_sign_by_default_and_keep_the_url_to_themselves(outlay, receiver, monkeypatch):
     monkeypatch.delenv("OUTLAY_WEBHOOK_SECRET")
     monkeypatch.setenv("OUTLAY_PRIVATE_FILES", "")  # So that it is put back.
+    monkeypatch.setattr("outlay.cli.execution.quiet_logs", lambda: None)
     (outlay.workspace / "own.toml").write_text(f'notify = "{receiver.url}"')
     steps = [call("read_file", path="own.toml"), call("write_file", path="a", content=""), "Done."]
     model = outlay.serve(ScriptedModel(steps))

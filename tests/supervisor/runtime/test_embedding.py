@@ -196,7 +196,7 @@ async def test_a_fault_in_closing_one_run_harms_no_other(monkeypatch):
     async with supervising(ScriptedModel({"slow": job(9)}, latency=1)) as supervisor:
         bystander = await supervisor.start("slow")
         with monkeypatch.context() as broken:
-            broken.setattr("outlay.engine.run.outcome.close_books", lambda recorder: 1 / 0)
+            broken.setattr("outlay.engine.run.outcome.close_books", lambda *_: 1 / 0)
             first = await supervisor.run("Do it.")
         assert (first.stop_reason, "ZeroDivisionError" in first.answer) == ("error", True)
         assert (await bystander.result()).status == "completed"
