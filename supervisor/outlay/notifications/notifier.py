@@ -57,7 +57,7 @@ class Notifier(anyio.AsyncContextManagerMixin):
             case _:
                 return
         self._unstored += 1
-        self._group.start_soon(self._add_once_stored, notice, recorder, event.seq)
+        self._group.start_soon(self._add_once_stored, notice, recorder, event)
 
     async def summing_up(self, tenant: str, rows: Awaitable[list[Result]]) -> list[Result]:
         """A map's rows have one ending between them."""
@@ -87,19 +87,29 @@ class Notifier(anyio.AsyncContextManagerMixin):
         self._quiet_until[tenant] = now + _QUIET_AFTER_CAP_SECONDS
         return True
 
-    async def _add_once_stored(self, notice: Notice, recorder: Recorder, seq: int) -> None:
+    async def _add_once_stored(
+        self, notice: Notice, recorder: Recorder, event: events.Event
+    ) -> None:
         """A receiver may at once approve the request, or read the result."""
-        log = recorder.log
-        while log.stored < seq and not log.failure:
+        log, state = recorder.log, recorder.state
+        while log.stored < event.seq and not log.failure:
             with anyio.move_on_after(_LOOK_AGAIN_SECONDS):
                 await recorder.committed.next().wait()
-        if notice.kind != "run.ended" or not await self._is_shared_account(recorder.state):
+        if isinstance(event, events.RunEnded) and await self._is_shared_account(state):
+            self._end_shared_account(state, event)
+        else:
             self._outbox.add(notice)
         self._unstored -= 1
         self._stored.send()
 
+    def _end_shared_account(self, state: RunState, ended: events.RunEnded) -> None:
+        """One ends whenever a tenant's calls pause, which is no news. But its budget is the cap."""
+        message = "Its calls of the Messages API were refused, since the cap had no room for them."
+        alert = events.Alert("tenant", "exhausted", message, seq=ended.seq, at=ended.at)
+        if ended.result.stop_reason == "usd" and self._is_news(state.tenant, alert):
+            self._outbox.add(notices.of_cap(state, alert))
+
     async def _is_shared_account(self, state: RunState) -> bool:
-        """One of those ends whenever a tenant's calls pause, which is no news."""
         with contextlib.suppress(OutlayError):
             if state.settings.account:
                 return (await self._journal.record(state.id)).service == SHARED_ACCOUNT

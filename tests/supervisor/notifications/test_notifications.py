@@ -10,6 +10,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import anthropic
 import anyio
 import pytest
 
@@ -21,6 +22,7 @@ from outlay.notifications.outbox import Outbox
 from outlay.notifications.webhook import Failure
 from outlay.runtime import account
 from outlay.runtime.intake import NewAccount
+from outlay.spec.settings import DEFAULT_MODEL
 from outlay.testing import ScriptedModel, call
 from support.rig import nap, recorded, supervising, until
 
@@ -96,17 +98,21 @@ async def test_a_map_a_cap_a_shared_account_and_a_shutdown_make_no_flood(receive
     async with supervising(model, [nap], notify=receiver.url, drain=0) as supervisor:
         await supervisor.map([f"Row {n}." for n in range(5)], progress=False)
         await supervisor.tenants.set("acme", usd=0)
-        shared = NewAccount("Calls", Budget(), "acme", {}, SHARED_ACCOUNT)
-        async with account.opened(supervisor.dispatcher, shared):
-            pass
+        shared = NewAccount("Calls", Budget(usd=1e-6), "default", {}, SHARED_ACCOUNT)
+        async with account.opened(supervisor.dispatcher, shared) as opened:
+            with pytest.raises(anthropic.APIStatusError):
+                asked = [{"role": "user", "content": "Row."}]
+                await opened.client.messages.create(
+                    model=DEFAULT_MODEL, max_tokens=9, messages=asked
+                )
         for _ in range(2):
             await supervisor.run("Row.", tenant="acme")
         await supervisor.start("Nap.")
     posts = sorted(receiver.verified(), key=lambda post: post["type"])
-    kinds = ["cap.reached", "cap.warning", "map.ended", "run.ended", "run.ended"]
+    kinds = ["cap.reached", "cap.reached", "cap.warning", "map.ended", "run.ended", "run.ended"]
     assert [post["type"] for post in posts] == kinds
-    assert posts[2]["data"]["statuses"] == {"completed": 5}
-    assert [post["data"]["stop_reason"] for post in posts[3:]] == ["tenant", "tenant"]
+    assert posts[3]["data"]["statuses"] == {"completed": 5}
+    assert [post["data"]["stop_reason"] for post in posts[4:]] == ["tenant", "tenant"]
 
 
 async def test_no_redirect_is_followed_and_silence_holds_nothing_up(receiver, monkeypatch, caplog):
