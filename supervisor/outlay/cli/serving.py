@@ -15,6 +15,7 @@ from outlay.guards.permissions import SHELL, Rule
 from outlay.runtime.supervisor import Supervisor
 from outlay.service import server
 from outlay.service.limits import DEFAULT_MAXIMUM
+from outlay.service.workspaces import Workspaces
 from outlay.spec.settings import DEFAULT_TENANT
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
@@ -24,6 +25,7 @@ from outlay_workers.sandbox.bubblewrap import find_bubblewrap
 
 _NAME = "serve"
 _CAPACITY = ("max_workers", "max_runs", "max_queued", "drain")
+_PRIVATE_FILES = ("config", "mcp", "instructions", "nats_creds", "nats_key")
 _NO_SANDBOX = "There is no sandbox (bubblewrap) here"
 
 
@@ -32,7 +34,7 @@ def serve(flags: Flags) -> None:
     maximum, setup = _maximum(flags), _setup(flags)
     if not find_bubblewrap(workspaces) and not flags["unconfined"]:
         setup = _without_commands(setup)
-    supervisor = Supervisor(name=_NAME, nats=nats_in(flags), **setup)
+    supervisor = Supervisor(name=_NAME, nats=nats_in(flags), notify=flags["notify"], **setup)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
 
     async def announce() -> None:
@@ -48,6 +50,9 @@ def serve(flags: Flags) -> None:
         click.echo("Letting runs finish. Another Ctrl-C parks them for the next start.", err=True)
 
     async def run() -> None:
+        # Before the supervisor opens, since the runs that it resumes start at once.
+        named = [Path(flags[name]) for name in _PRIVATE_FILES if flags.get(name)]
+        Workspaces(workspaces, named).prepare(None)
         await server.serve(
             supervisor,
             listener,

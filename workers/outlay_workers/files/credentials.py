@@ -1,8 +1,10 @@
 """Where credentials are usually kept, so that tools can stay away from them."""
 
+import contextlib
 import os
 import re
 import stat
+import sys
 from pathlib import Path
 
 SECRET_FOLDERS = frozenset({".ssh", ".aws", ".gnupg"})
@@ -23,6 +25,7 @@ _SECRET_FILE = re.compile(
 )
 # Most of these are public certificates and plain settings, which programs need.
 _SECRET_IF_IT_HOLDS = {"pem": _PRIVATE_KEY, "npmrc": re.compile(rb"_auth|_password")}
+_SERVERS_FILE = re.compile(r"\.(log|out|toml)$")
 _IN_HOME = (
     *SECRET_FOLDERS,
     *(".azure", ".docker", ".kube", ".password-store", ".local/share/keyrings"),
@@ -88,10 +91,27 @@ def is_tenants(workspace: Path) -> bool:
     return (workspace.parent / TENANTS_MARK).exists()
 
 
-def places_of_other_tenants(workspace: Path) -> list[Path]:
-    """Nothing, unless the workspace is a tenant's."""
-    try:
-        listed = (workspace.parent / TENANTS_MARK).read_bytes()
-    except FileNotFoundError:
-        return []
+def hidden_from_tenants(workspace: Path) -> list[Path]:
+    """The folder of workspaces that this one is in, and what its mark lists."""
+    listed = (workspace.parent / TENANTS_MARK).read_bytes()
     return [workspace.parent, *(Path(os.fsdecode(line)) for line in listed.splitlines())]
+
+
+def places_of_this_process() -> set[Path]:
+    """Its folder, its virtual environment's, its user's home, and where its output goes."""
+    places = {Path(os.path.realpath(Path.home()))}
+    if sys.prefix != sys.base_prefix:
+        places.add(Path(os.path.realpath(sys.prefix)).parent)
+    outputs = (Path(os.path.realpath(f"/proc/self/fd/{number}")) for number in (1, 2))
+    with contextlib.suppress(OSError):
+        places.update(filter(Path.is_file, outputs))
+    with contextlib.suppress(OSError):
+        places.add(folder := Path.cwd())
+        # By name too, since a folder such as /usr/local can't be hidden whole.
+        files = (entry.path for entry in os.scandir(folder) if entry.is_file())
+        places.update(
+            Path(os.path.realpath(file))
+            for file in files
+            if is_secret_file(file) or _SERVERS_FILE.search(file)
+        )
+    return places

@@ -8,6 +8,8 @@ import ssl
 from pathlib import Path
 from typing import Any, Self
 
+from outlay_workers.files.credentials import is_tenants
+
 _LONGEST_POINTER = 4096
 
 
@@ -36,8 +38,12 @@ class Repository:
 
     @classmethod
     def around(cls, folder: Path) -> Self | None:
-        tops = (top for top in (folder, *folder.parents) if os.path.lexists(top / ".git"))
-        return next(map(cls, tops), None)
+        for top in (folder, *folder.parents):
+            if os.path.lexists(top / ".git"):
+                return cls(top)
+            if is_tenants(top):  # Any further up is the server's.
+                break
+        return None
 
     @property
     def is_genuine(self) -> bool:

@@ -1,5 +1,7 @@
 """Runs a shell command that a model may have written."""
 
+import os
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +11,7 @@ import anyio.to_thread
 from anyio.abc import Process
 
 from outlay_workers.contract import ToolContext
+from outlay_workers.files.credentials import is_tenants
 from outlay_workers.keeper import dismiss, kept
 from outlay_workers.output import Output
 from outlay_workers.sandbox import bubblewrap, limits
@@ -43,14 +46,15 @@ async def run_command(
 ) -> CommandResult:
     """Nothing that the command starts outlives this call. May raise `SandboxError`."""
     workspace, output = context.workspace.resolve(), Output(HEAD_BYTES, TAIL_BYTES)
-    shell = find_outside("bash", workspace) or "/bin/sh"
+    for_tenant = is_tenants(workspace)  # Its sandbox may lack a bash that is only on PATH.
+    bash = shutil.which("bash", path=os.defpath) if for_tenant else find_outside("bash", workspace)
+    shell = bash or "/bin/sh"
     line = [shell, "-c", _LIMIT * sandboxed + _ANNOUNCE, "sh", shell, "-c", command]
     try:
         if sandboxed:
             line[:0] = await anyio.to_thread.run_sync(_confinement, workspace, context)
-        process = await _start(
-            line, workspace, environment(context.access.expose, sandboxed=sandboxed)
-        )
+        variables = environment(context.access.expose, sandboxed=sandboxed, for_tenant=for_tenant)
+        process = await _start(line, workspace, variables)
     except (OSError, ValueError) as error:
         raise SandboxError(f"The command could not be started: {error}") from error
     try:

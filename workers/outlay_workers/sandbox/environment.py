@@ -22,6 +22,11 @@ _LET_IN = re.compile(
     | GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)""",
     re.VERBOSE,
 )
+_FOR_A_TENANT = re.compile(
+    r"""PATH | HOME | USER | LOGNAME | SHELL | TZ | LANG(UAGE)? | LC_(ALL|CTYPE|COLLATE|MESSAGES)
+    | LC_(MONETARY|NUMERIC|TIME) | (PYENV|RBENV|NODENV)_(ROOT|VERSION) | GOROOT | JAVA_HOME""",
+    re.VERBOSE,
+)
 _FOR_THE_NETWORK = re.compile(r"(?i)\w+_proxy|SSL_CERT_\w+|\w+_CA_(BUNDLE|CERTS)|PIP_CERT")
 _UNATTENDED = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
 _IN_THE_SANDBOX = {
@@ -32,8 +37,11 @@ _IN_THE_SANDBOX = {
 }
 
 
-def environment(expose: Collection[str], *, sandboxed: bool) -> dict[str, str]:
+def environment(
+    expose: Collection[str], *, sandboxed: bool, for_tenant: bool = False
+) -> dict[str, str]:
     """In the sandbox, a list of what is let in. Outside it, all but credentials."""
+    let_in = _FOR_A_TENANT if for_tenant else _LET_IN
 
     def passes(name: str, value: str) -> bool:
         if f"env:{name}" in expose or (name == "SSH_AUTH_SOCK" and not sandboxed):
@@ -41,7 +49,7 @@ def environment(expose: Collection[str], *, sandboxed: bool) -> dict[str, str]:
         if _SECRET_VARIABLE.search(name) or _URL_WITH_PASSWORD.search(value):
             return False
         for_network = "network" in expose and _FOR_THE_NETWORK.fullmatch(name)
-        return bool(not sandboxed or _LET_IN.fullmatch(name) or for_network)
+        return bool(not sandboxed or let_in.fullmatch(name) or for_network)
 
     passed = {name: value for name, value in os.environ.items() if passes(name, value)}
     return passed | _UNATTENDED | (_IN_THE_SANDBOX if sandboxed else {})

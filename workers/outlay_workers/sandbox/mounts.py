@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from outlay_protocol.messages import Access, Shields
-from outlay_workers.files.credentials import places_of_other_tenants, private_places
+from outlay_workers.files.credentials import is_tenants, private_places
+from outlay_workers.sandbox import tenants
 from outlay_workers.sandbox.programs import SYSTEM, places_needed, real
 from outlay_workers.sandbox.scratch import scratch_for
 
@@ -37,12 +38,15 @@ class Mounts:
                 self._add_lasting(place)
         self._add_writable(workspace)
         exposed = exposed_paths(access.expose, workspace)
-        private = {
-            *private_places(),
-            *places_of_other_tenants(workspace),
-            *_WHERE_APPLICATIONS_LIVE,
-        }
-        self._let_in([*SYSTEM, *places_needed(workspace), *exposed])
+        private = {*private_places(), *_WHERE_APPLICATIONS_LIVE}
+        if is_tenants(workspace):
+            needed, hidden = tenants.view_from(workspace)
+            private |= hidden
+            self._let_in([*SYSTEM, *exposed])
+            self._hide(private - {workspace, *exposed})
+        else:
+            needed = places_needed(workspace)
+        self._let_in([*SYSTEM, *needed, *exposed])
         self._hide(private - {workspace, *exposed})
         self._let_in(exposed)  # Even from within what is private.
         self._protect(Path(os.fsdecode(place)) for place in shields.read_only)
@@ -99,9 +103,13 @@ class Mounts:
             self._options[settings] = ("--ro-bind", copy.name)
 
     def _hide(self, places: Iterable[Path]) -> None:
+        """Under each of its names: /lib, for one, is often a second mount of /usr/lib."""
+        mounted = [place for place in self._options if self._shows(place)]
+        aliases = {place: real(place) for place in mounted if real(place) != place}
         for place in filter(_is_itself, sorted(places)):
-            if self._shows(place):
-                self._options[place] = _EMPTY if place.is_dir() else _STAND_IN
+            others = [a / place.relative_to(to) for a, to in aliases.items() if to in place.parents]
+            for name in filter(self._shows, (place, *others)):
+                self._options[name] = _EMPTY if place.is_dir() else _STAND_IN
 
     def _pin_parents(self) -> None:
         """A mount point can't be renamed, so nothing can be carried off or swapped for a link."""

@@ -46,11 +46,20 @@ def find_outside(program: str, workspace: Path) -> str | None:
 
 def places_needed(workspace: Path) -> set[Path]:
     """Beside `SYSTEM`. Some may not exist."""
-    places = {place for place in Path("/etc").iterdir() if _SETTINGS.fullmatch(place.name)}
-    places.update(map(Path, _OTHERS))
+    pythons = {place for name in (".venv", "venv") for place in _python_of(workspace / name)}
+    found = places_on_path(workspace) | {p for p in pythons if _may_let_in(p, workspace)}
+    return found | system_settings()
+
+
+def system_settings() -> set[Path]:
+    named = {place for place in Path("/etc").iterdir() if _SETTINGS.fullmatch(place.name)}
+    return named | set(map(Path, _OTHERS))
+
+
+def places_on_path(workspace: Path) -> set[Path]:
+    """The programs on PATH, and what they need."""
     folders, seen = {*_path_folders(), Path(sys.executable).parent}, set[Path]()
-    for environment in (workspace / ".venv", workspace / "venv", *(f.parent for f in folders)):
-        places.update(_python_of(environment))
+    places = {place for folder in folders for place in _python_of(folder.parent)}
     while folders:
         seen.add(folder := folders.pop())
         # What is in the workspace is a command's to change, so it may not choose what is let in.
@@ -64,7 +73,7 @@ def places_needed(workspace: Path) -> set[Path]:
     for name, needs in _ALSO_NEEDS.items():
         if find_outside(name, workspace):
             places.update(Path(os.path.expandvars(need)).expanduser() for need in needs)
-    return {p for p in places if p.is_absolute() and not _holds_more(real(p), workspace)}
+    return {place for place in places if _may_let_in(place, workspace)}
 
 
 def real(path: str | Path) -> Path:
@@ -82,6 +91,12 @@ def _installation(folder: Path, workspace: Path) -> list[Path]:
     if any(os.path.lexists(prefix / mark) for mark in _INSTALLATION_MARKS):
         return [prefix]
     return [prefix / name for name in (*_LIBRARIES, *_BESIDE_THEM)]
+
+
+def _may_let_in(place: Path, workspace: Path) -> bool:
+    # By way of the workspace, a command's own link could lead anywhere.
+    through_workspace = real(place.parent).is_relative_to(workspace)
+    return place.is_absolute() and not (through_workspace or _holds_more(real(place), workspace))
 
 
 def _holds_more(folder: Path, workspace: Path) -> bool:
