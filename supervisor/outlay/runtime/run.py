@@ -1,7 +1,7 @@
 """A handle on a run that this process is running."""
 
 from collections.abc import AsyncIterator
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import anyio
 
@@ -13,10 +13,11 @@ from outlay.events import AnyEvent
 from outlay.runtime.control import check_steerable
 from outlay.spec.commands import Cancel, Steer, check_command
 from outlay.state.run import RunState
-from outlay.store.database import T
 from outlay.store.journal import Journal
 from outlay.store.pages import PageReader
 from outlay_protocol.result import Output, Result
+
+T = TypeVar("T")
 
 
 class Run(Generic[Output]):

@@ -1,28 +1,51 @@
 """What an event stream says: a run's events, and if asked, its answer as it is written."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
 
 import anyio
+import msgspec
 
 from outlay import events
 from outlay.concurrency import task_group
 from outlay.engine.books.draft import Reason, Withdrawn
+from outlay.model.request import Conversation
 from outlay.runtime.run import Run
 from outlay.runtime.supervisor import Supervisor
-from outlay.service.public_events import public_json
-from outlay.store.journal import UNDER_WAY
+from outlay.service.event_pieces import Pieces, frame
+from outlay.store.journal import UNDER_WAY, Journal
 
-Write = Callable[[bytes], Awaitable[None]]
+Write = Callable[[bytes | AsyncIterable[bytes]], Awaitable[None]]
+"""Nothing else comes between the parts of one write."""
 
 UNENDED = (*UNDER_WAY, "parked", "interrupted")
 _POLL_SECONDS = 0.25
+_LONGEST_TEXT = 16_000
+
+
+async def start_of(journal: Journal, run_id: str, after: int) -> events.RunStarted:
+    """As much of it as `relay` needs. Damage there or at `after` is raised while it can be told."""
+    await journal.read_page(run_id, after, any, most=1)
+    started = await journal.read_page(run_id, 0, _without_bulk, most=1)
+    return started or (await journal.state(run_id)).started  # It says if that is pruning or damage.
+
+
+def _without_bulk(page: Iterator[events.AnyEvent]) -> events.RunStarted | None:
+    if not isinstance(started := next(page, None), events.RunStarted):
+        return None
+    replace, earlier = msgspec.structs.replace, started.earlier
+    if earlier:
+        thread = earlier.thread
+        thread = thread and replace(thread, conversation=Conversation(), results={}, seen={})
+        earlier = replace(earlier, attachments=[], thread=thread)
+    return replace(started, task="", attachments=[], earlier=earlier)
 
 
 async def relay(
     supervisor: Supervisor, started: events.RunStarted, after: int, text: bool, write: Write
 ) -> None:
-    """Until the run isn't running, in this process or another, and all its events are written."""
+    """Until the run is neither queued nor running, in any process, and all its events are sent."""
     journal, run_id, answer = supervisor.journal, started.run_id, _Answer(write)
+    pieces = Pieces(journal, run_id, started.earlier)
     if text and after:  # The text starts again, and the reader may have some from before the break.
         await answer.withdraw("replaced")
     while True:
@@ -32,10 +55,9 @@ async def relay(
         async with task_group() as beside:
             if run and text:
                 beside.start_soon(answer.follow, run)
-            async for event in run.events(after) if run else journal.events(run_id, after):
-                body = public_json(event, started.earlier)
-                await write(f"id: {event.seq}\n".encode() + _frame(event.type, body))
-                after = event.seq
+            while piece := await pieces.after(after, run):
+                await write(pieces.completed(piece))
+                after = piece.seq
         if status not in UNDER_WAY:
             break
         if not run:
@@ -71,11 +93,8 @@ class _Answer:
 
     async def _add(self, piece: str) -> None:
         self._told.append(piece)
-        await self._say("text", text=piece)
+        for start in range(0, len(piece), _LONGEST_TEXT):
+            await self._say("text", text=piece[start : start + _LONGEST_TEXT])
 
     async def _say(self, kind: str, **fields: str) -> None:
-        await self._write(_frame(kind, events.encode({"type": kind, **fields})))
-
-
-def _frame(kind: str, body: bytes) -> bytes:
-    return f"event: {kind}\ndata: ".encode() + body + b"\n\n"
+        await self._write(frame(kind, events.encode({"type": kind, **fields})))

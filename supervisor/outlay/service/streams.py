@@ -1,6 +1,6 @@
 """Keeps a stream of server-sent events open, until it ends or one side goes."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import anyio
@@ -54,9 +54,16 @@ class EventStream(StreamingResponse):
         # Taking it yields, so that a long backlog neither hogs the loop nor misses a hang-up.
         turn = anyio.Lock()
 
-        async def write(chunk: bytes) -> None:
+        async def send_part(part: bytes) -> None:
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+
+        async def write(content: bytes | AsyncIterable[bytes]) -> None:
             async with turn:
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                if isinstance(content, bytes):
+                    await send_part(content)
+                else:
+                    async for part in content:
+                        await send_part(part)
 
         async def keep_alive() -> None:
             while await self._still_allowed():
