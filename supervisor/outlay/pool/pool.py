@@ -13,6 +13,7 @@ from outlay_protocol.pulse import Pulse
 
 _SPARES = 1
 """With one always warm, a killed process's successor is at work at once."""
+_MOST_SPARES = 4
 _SPARE_DELAY = 0.5
 """A program that is over sooner has no use for a spare, which would only compete with it."""
 _STARTING_AT_ONCE = max(os.cpu_count() or 0, 2)
@@ -100,6 +101,12 @@ class Pool:
         ahead = sum(held(other)[0] < held(holder)[0] for other in self._wanting)
         return len(self._idle) > ahead
 
+    def _spares(self) -> int:
+        if self.places.in_use >= self.places.size:  # For the tenants that will be lent places.
+            return max(_SPARES, min(self.places.size // 8, _MOST_SPARES))
+        # If the work is over, the next will take the process that it used.
+        return _SPARES + (not self.places.in_use)
+
     def _start_until(self, count: int) -> None:
         while len(self._idle) + len(self._starting) < count:
             scope = anyio.CancelScope()
@@ -110,8 +117,7 @@ class Pool:
         async def wait(delay: anyio.CancelScope) -> None:
             with delay:
                 await anyio.sleep(_SPARE_DELAY)
-                # If the work is over, the next will take the process that it used.
-                self._start_until(self._wanted + _SPARES + (not self.places.in_use))
+                self._start_until(self._wanted + self._spares())
             self._delays.clear()
 
         if not self._delays:

@@ -45,6 +45,8 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         self._delivering, self._turnstile = anyio.Lock(), anyio.Lock()
         self._unreleased: set[str] = set()
         self._unresumable: set[str] = set()
+        self._resumes_are_due = False
+        """Some of its own runs found no room."""
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -176,7 +178,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             await self._release(run.id)
         run._end(result)
         self._changed.send()
-        if result.status == "waiting":
+        if result.status == "waiting" or self._resumes_are_due:
             self.journal.mail.posted.send()
 
     async def _release(self, run_id: str) -> None:
@@ -213,12 +215,15 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                     await self.journal.mail.discard(letter)
 
     async def _resume_own(self) -> None:
+        self._resumes_are_due = False
         for record in await self.journal.resumable(self._name) if self._name else ():
             if record.run_id in self._unresumable:
                 continue
             try:
                 await self._reopen(record, None, {}, is_slice=False)
-            except (Busy, Conflict):
+            except Busy:
+                self._resumes_are_due = True
+            except Conflict:
                 continue
             except OutlayError as error:
                 self._unresumable.add(record.run_id)
