@@ -5,6 +5,7 @@ Text is as it was written: the page spells out control characters as it draws th
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -13,13 +14,19 @@ import msgspec
 from outlay import events
 from outlay.engine.books.stops import EXPLANATIONS
 from outlay.model.blocks import text_of
+from outlay.spec.approvals import Decision
+from outlay.state.run import INSTRUCTION
 from outlay.state.worker import substance
 from outlay.telemetry.providers import trace_link
+from outlay.web import markdown
 from outlay_protocol.budget import Amount
 from outlay_protocol.envelope import decode_envelope
-from outlay_protocol.result import Status, StopReason
+from outlay_protocol.result import Shortfall, Status, StopReason
 
 LONGEST_EXCERPT = 2_000
+_DOLLARS = re.compile(r"\$(\d+(?:,\d{3})*(?:\.\d+)?(?:e-\d+)?)")
+
+NoteKind = Literal["killed", "warning", "passed", "person", "server", "summary"]
 
 
 class Entry(msgspec.Struct, tag=str.lower, omit_defaults=True):
@@ -32,6 +39,8 @@ class Began(Entry):
     trace_url: str
     follows: str | None
     attachments: list[str]
+    outside: bool
+    """It is an outside program's, and so can't be steered, resumed or followed."""
 
 
 class Budgeted(Entry):
@@ -47,11 +56,16 @@ class Budgeted(Entry):
 class Finished(Entry):
     status: Status
     stop_reason: StopReason
+    because: str
     answer: str
+    markdown: list[markdown.Node | str]
     error: str
     verified: bool | None
     changed_files: list[str]
     warnings: list[str]
+    unfinished: list[str]
+    shortfall: Shortfall | None
+    parked: bool
 
 
 class Replaced(Entry):
@@ -64,7 +78,12 @@ class Reopened(Entry):
 
 class Noted(Entry):
     worker: str | None
-    kind: Literal["killed", "warning", "passed", "person", "summary"]
+    kind: NoteKind
+    text: str
+
+
+class Instructed(Entry):
+    worker: str | None
     text: str
 
 
@@ -113,6 +132,9 @@ class Replied(WorkerEntry):
     said: str
     calls: list[ToolCall]
     error: str
+    retryable: bool
+    heard: list[str]
+    """The instructions that its request carried."""
 
 
 class Held(WorkerEntry):
@@ -149,6 +171,8 @@ class Ended(WorkerEntry):
     because: str
     answer: str
     error: str
+    needed: int
+    """What its next call would have held, if a limit stopped it."""
 
 
 AnyEntry = (
@@ -158,6 +182,7 @@ AnyEntry = (
     | Replaced
     | Reopened
     | Noted
+    | Instructed
     | Joined
     | Moved
     | Waited
@@ -176,7 +201,8 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
     match event:
         case events.RunStarted():
             attached = [each.name for each in event.attachments]
-            yield Began(time, event.task, trace_link(event.trace_id), event.follows, attached)
+            trace, outside = trace_link(event.trace_id), event.settings.account
+            yield Began(time, event.task, trace, event.follows, attached, outside)
             yield _budgeted(event, [])
         case events.RunResumed():
             yield _budgeted(event, event.reopened)
@@ -185,12 +211,19 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
                 time,
                 result.status,
                 result.stop_reason,
+                EXPLANATIONS[result.stop_reason],
                 result.answer,
+                markdown.parsed(result.answer),
                 _excerpt(result.error),
                 result.verified,
                 result.changed_files,
                 result.warnings,
+                result.unfinished,
+                result.shortfall,
+                event.parked,
             )
+        case events.Steered():
+            yield Instructed(time, event.worker, _excerpt(event.text))
         case events.Planned():
             yield Replaced(time, event.replaces)
             yield from (_joined(time, job) for job in event.subtasks)
@@ -238,6 +271,7 @@ def entries_of(event: events.AnyEvent) -> Iterator[AnyEntry]:
                 EXPLANATIONS[event.stop_reason],
                 _excerpt(event.answer),
                 _excerpt(event.error),
+                event.needed.nano_usd if event.needed else 0,
             )
         case _ if note := _noted(event):
             yield msgspec.structs.replace(note, text=_excerpt(note.text))
@@ -256,16 +290,12 @@ def _noted(event: events.AnyEvent) -> Noted | None:
             cause = "is not answering" if event.reason == "outage" else "costs too much"
             text = f"Falls back to {event.model}, because its model {cause}"
             return Noted(time, event.worker, "warning", text)
-        case events.Steered():
-            return Noted(time, event.worker, "person", f"Instruction: {event.text}")
+        case events.CancelAsked():
+            return Noted(time, event.worker, "person", "A person cancelled this worker")
         case events.ApprovalRequested(request=request):
             return Noted(time, event.worker, "person", f"Asks to call {request.tool}")
-        case events.ApprovalDecided(decision=decision):
-            verdict = "Approved" if decision.approved else "Denied"
-            if decision.approved and decision.arguments is not None:
-                verdict += f" with the arguments {json.dumps(decision.arguments)}"
-            text = f"{verdict}: {decision.reason}" if decision.reason else verdict
-            return Noted(time, event.worker, "person", text)
+        case events.ApprovalDecided():
+            return Noted(time, event.worker, *_decided(event.decision))
         case events.Checked(passed=bool(passed)):
             subject = f"{event.by}: {'the work' if event.subject else 'the answer'}"
             if passed:
@@ -274,8 +304,23 @@ def _noted(event: events.AnyEvent) -> Noted | None:
         case events.Checked():
             return Noted(time, event.subject, "warning", f"No verdict. {event.reason}")
         case events.Alert():
-            return Noted(time, None, "warning", event.message)
+            return Noted(time, None, "warning", _DOLLARS.sub(_as_on_the_page, event.message))
     return None
+
+
+def _as_on_the_page(dollars: re.Match[str]) -> str:
+    return f"${float(dollars[1].replace(',', '')):,.4f}"
+
+
+def _decided(decision: Decision) -> tuple[NoteKind, str]:
+    if decision.outcome == "expired":
+        return "warning", "Expired: nobody answered in time, so the call was not made"
+    if decision.outcome == "withdrawn":
+        return "server", f"Request withdrawn. {decision.reason}"
+    verdict = "Approved" if decision.approved else "Denied"
+    if decision.approved and decision.arguments is not None:
+        verdict += f" with the arguments {json.dumps(decision.arguments)}"
+    return "person", f"{verdict}: {decision.reason}" if decision.reason else verdict
 
 
 def _budgeted(event: events.RunStarted | events.RunResumed, reopened: list[str]) -> Budgeted:
@@ -297,9 +342,18 @@ def _replied(event: events.ModelReplied) -> Replied:
         for block in event.content
         if event.kept and block["type"] == "tool_use"
     ]
-    said, error = _excerpt(text_of(event.content)), _excerpt(event.error)
+    told = (text for text in event.sent if text.startswith(INSTRUCTION))
     return Replied(
-        event.elapsed, event.worker, event.hold, event.cost, event.unconfirmed, said, calls, error
+        event.elapsed,
+        event.worker,
+        event.hold,
+        event.cost,
+        event.unconfirmed,
+        _excerpt(text_of(event.content)),
+        calls,
+        _excerpt(event.error),
+        event.retryable,
+        [_excerpt(text.removeprefix(INSTRUCTION)) for text in told],
     )
 
 

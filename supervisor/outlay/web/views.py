@@ -2,9 +2,10 @@
 
 import time
 
+import anyio.to_thread
 import msgspec
 
-from outlay.events import Event
+from outlay.events import AnyEvent, Event, RunEnded
 from outlay.store.journal import Journal, Standing
 from outlay.web.entries import AnyEntry, entries_of
 from outlay_protocol.messages import Effect
@@ -28,6 +29,8 @@ class View(msgspec.Struct, kw_only=True):
     tenant: str
     created: float
     status: Standing
+    service: str | None
+    """The supervisor that takes it up again by itself, if any."""
     elapsed: float
     """Running time, at the last event."""
     since: float
@@ -53,13 +56,21 @@ async def view(journal: Journal, run_id: str, after: int = 0) -> View:
         tenant=record.tenant,
         created=record.created,
         status=record.status,
+        service=record.service,
         elapsed=last.elapsed,
         since=max(time.time() - last.at, 0) if record.status == "running" and not more else 0,
         questions=[
             Question(q.id, q.worker, q.tool, q.effect, q.description, q.expires, q.each_time)
             for q in reversed(await journal.mail.approvals(run_id=run_id))
         ],
-        entries=[entry for event in page if event.seq > after for entry in entries_of(event)],
+        entries=await _entries([event for event in page if event.seq > after]),
         seq=last.seq,
         more=bool(more),
     )
+
+
+async def _entries(new: list[AnyEvent]) -> list[AnyEntry]:
+    entries = (entry for event in new for entry in entries_of(event))
+    if any(isinstance(event, RunEnded) for event in new):  # A long answer is slow to parse.
+        return await anyio.to_thread.run_sync(lambda: list(entries))
+    return list(entries)

@@ -1,177 +1,34 @@
 """The web page and the report in Chromium, against a real server and a scripted model."""
 
 import re
-import shutil
-import socket
 import threading
-from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
 
-import anyio
 import pytest
-import uvicorn
-from anyio.from_thread import start_blocking_portal
-from playwright.sync_api import expect, sync_playwright
-from starlette.applications import Starlette
-from starlette.routing import Mount
+from playwright.sync_api import expect
 
-from outlay import Agent, Budget, Supervisor, ToolContext, tool
+from outlay import Agent, Budget, ToolContext, tool
 from outlay.demo import script as demo
 from outlay.demo.tools import TOOLS as DEMO_TOOLS
-from outlay.service import create_app
 from outlay.spec.approvals import Decision
 from outlay.testing import Reply, ScriptedModel, call
-from outlay.web.report import report
 from outlay_workers.builtins import write_file
-from support.programs import require
-
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-MARKUP = "</script><script>window.ran = 1</script><!--<img src=x onerror='window.ran = 1'>"
-DISGUISED = "pay \u202eevil\x1b[2J"
-SPELLED_OUT = r"pay \u202eevil\u001b[2J"
-PHONE = {"width": 360, "height": 740}
-
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    # The headless build opens a page in a fraction of the time.
-    chromium = shutil.which("chromium-headless-shell") or require("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
-
-
-@pytest.fixture
-def page(browser):
-    """Every test also shows that no script failed, and that the policy had nothing to block."""
-    page, faults = browser.new_page(), []
-    page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("console", lambda line: line.type == "error" and faults.append(line.text))
-    page.requested = []
-    page.on("request", lambda request: page.requested.append(request.url))
-    yield page
-    page.close()
-    # The browser also logs each refusal by the service, which some tests ask for.
-    assert [fault for fault in faults if not fault.startswith("Failed to load resource")] == []
-
-
-@dataclass
-class Site:
-    """The service, mounted under a prefix as an application would mount it."""
-
-    url: str
-    token: str
-    supervisor: Supervisor
-    portal: object
-    model: ScriptedModel
-
-    def do(self, function, *arguments, **options):
-        return self.portal.call(lambda: function(*arguments, **options))
-
-    def run(self, task, budget=None, **options):
-        return self.do(self.supervisor.run, task, budget, **options)
-
-    def open(self, page, run_id=None):
-        page.goto(f"{self.url}#token={self.token}" + (f"&run={run_id}" if run_id else ""))
-
-
-@asynccontextmanager
-async def listening(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        async with anyio.create_task_group() as group:
-            group.start_soon(server.serve, [listener])
-            yield listener.getsockname()[1]
-            server.should_exit = True
-
-
-@contextmanager
-def serving(model, workspaces, **options):
-    options = {"isolation": "task", "drain": 0, "verify": False} | options
-    supervisor = Supervisor(name="page", client=model.client(), **options)
-    service = create_app(supervisor, workspaces=workspaces)
-    app = Starlette(routes=[Mount("/agents", service)])
-    with (
-        start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(supervisor),
-        portal.wrap_async_context_manager(listening(app)) as port,
-    ):
-        token = portal.call(supervisor.journal.tokens.create, "default")
-        yield Site(f"http://127.0.0.1:{port}/agents/", token, supervisor, portal, model)
-        portal.call(service.state.close_streams)
-
-
-@pytest.fixture
-def serve(tmp_path):
-    with ExitStack() as stack:
-        yield lambda model, **options: stack.enter_context(serving(model, tmp_path, **options))
-
-
-@dataclass
-class Gate:
-    """A model that gives each reply only when the test lets it."""
-
-    replies: list
-    passes: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
-
-    async def __call__(self, request):
-        while request.may_call and not self.passes.acquire(blocking=False):
-            await anyio.sleep(0.01)
-        return self.replies[request.turn] if request.may_call else None
-
-
-@tool(effect="read")
-def fetch(number: int) -> str:
-    """Fetch a page."""
-    return f"page {number}: {MARKUP} {DISGUISED}"
-
-
-def start(page, task, usd="1"):
-    page.get_by_label("Task").fill(task)
-    page.get_by_label("Budget").fill(usd)
-    page.get_by_label("Plan it first").uncheck()
-    press(page, "Start run")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
-def expect_status(page, text):
-    expect(page.locator(".about .pill")).to_have_text(text)
-
-
-def open_everything(page):
-    for _ in ("workers", "turns"):
-        page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
-        expect(page.locator("details[open]:not(:has(.inside))")).to_have_count(0)
-
-
-def assert_stayed_text(page):
-    open_everything(page)
-    expect(
-        page.locator(".result", has_text=f"page 1: {MARKUP} {SPELLED_OUT}").first
-    ).to_be_visible()
-    expect(region(page, "Answer")).to_contain_text(f"{MARKUP} {SPELLED_OUT}")
-    assert page.evaluate("window.ran") is None
-    assert page.locator("body script, body img").count() == 0
-    assert not re.search("[\u202e\x1b]", page.locator("body").inner_html() + page.title())
-
-
-def assert_fits(page):
-    assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
+from support.page_rig import (
+    DISGUISED,
+    MARKUP,
+    PHONE,
+    SPELLED_OUT,
+    Gate,
+    assert_accessible,
+    assert_fits,
+    assert_stayed_text,
+    expect_status,
+    fetch,
+    open_everything,
+    open_report,
+    press,
+    region,
+    start,
+)
 
 
 def test_a_run_is_started_watched_approved_and_answered(page, serve):
@@ -199,6 +56,8 @@ def test_a_run_is_started_watched_approved_and_answered(page, serve):
     expect_status(page, "needs approval")
     expect(region(page, "Needs approval")).to_contain_text(r'"to": "pay \u202eevil\u001b[2J"')
     assert page.title().startswith("Needs approval")
+    assert_accessible(page)
+    page.get_by_label("Reason").fill("Only this once.")
     page.get_by_label("Reason").press("Enter")
     page.keyboard.press("Tab")
     page.wait_for_event("requestfinished")
@@ -207,6 +66,7 @@ def test_a_run_is_started_watched_approved_and_answered(page, serve):
 
     expect_status(page, "completed")
     assert paid == [(DISGUISED, 5)]
+    assert "Only this once." in str(site.model.requests[-1].messages)
     assert page.locator(".bar[data-key=wait]").count() >= 1
     expect(page.locator(".totals b").first).to_have_text(f"${site.model.usd:.4f}")
     expect(page.locator(".tenant")).to_contain_text(f"${site.model.usd:.4f}")
@@ -240,7 +100,7 @@ def test_a_draft_is_shown_and_taken_back_and_the_run_is_followed_up(page, serve)
     expect(region(page, "Answer")).to_have_count(0)
     gate.passes.release(2)
     expect_status(page, "completed")
-    expect(region(page, "Answer").locator(".prose")).to_have_text("It is marmalade.")
+    expect(region(page, "Answer").locator(".markdown")).to_have_text("It is marmalade.")
 
     first = page.url.rpartition("=")[2]
     page.get_by_label("Next message").fill("Made of what?")
@@ -295,6 +155,8 @@ def test_a_decision_that_came_second_is_said_not_to_count(page, serve):
     press(page, "Deny")
     expect_status(page, "completed")
     expect(page.get_by_role("alert")).to_contain_text("Your answer did not count")
+    press(page, "Dismiss")
+    expect(page.get_by_role("alert")).to_have_count(0)
 
 
 def test_an_update_leaves_the_reader_where_they_were(page, serve):
@@ -324,25 +186,41 @@ def test_an_update_leaves_the_reader_where_they_were(page, serve):
 def test_a_run_is_steered_cancelled_and_resumed_with_more_money(page, serve):
     gate = Gate([call("fetch", number=1), "Done in French."])
     site = serve(ScriptedModel(gate), tools=[fetch])
-    site.open(page)
-    start(page, "Read it.")
+    run = site.begin("Read it.")
+    site.open(page, run.id)
+    expect(page.locator(".bar")).to_have_count(1)
     page.get_by_label("Instruction").fill("Answer in French.")
     press(page, "Steer")
     expect(region(page, "Turns")).to_contain_text("Instruction: Answer in French.")
+    expect(page.locator(".pending li")).to_have_text(["pendingAnswer in French."])
     press(page, "Cancel run")
+    held = page.get_by_role("alert").inner_text()
+    press(page, "Keep running")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    page.locator("button.lane-name").click()
+    press(page, "Cancel this worker")
+    press(page, "Cancel anyway")
     expect_status(page, "cancelled")
-    expect(page.get_by_text("of the money spent is a worst case")).to_be_visible()
+    lost = f"${site.do(run.result).spent.unconfirmed_usd:.4f}"
+    assert f"as unconfirmed. That is {lost} now." in held
+    for shown in (".totals .split", ".tenant", ".turns > details > summary"):
+        expect(page.locator(shown)).to_contain_text(f"{lost} unconfirmed")
+    expect(page.locator("path.unconfirmed")).to_have_count(1)
 
+    page.get_by_label("Instruction for").fill("Be brief.")
     page.get_by_label("New total").fill("99")
     press(page, "Resume")
-    page.wait_for_event("requestfinished", lambda request: request.url.endswith("/tenant"))
-    expect(page.locator(".resume output")).to_contain_text("above this server's maximum")
-    page.get_by_label("New total").fill("2")
+    expect(page.locator(".resume output")).to_contain_text("maximum")
+    page.reload()
+    expect(page.locator(".pending .prose")).to_have_text(["Answer in French.", "Be brief."])
+    page.get_by_label("New total").press_sequentially("2,5")
     gate.passes.release(5)
     press(page, "Resume")
     expect_status(page, "completed")
-    expect(page.locator(".totals dd").first).to_contain_text("of $2.00")
-    assert "Answer in French." in str(site.model.requests[-1].messages)
+    expect(page.locator(".totals dd").first).to_contain_text("of $2.5000")
+    expect(page.locator(".pending li")).to_have_count(0)
+    said = str(site.model.requests[-1].messages)
+    assert (said.count("Answer in French."), said.count("Be brief.")) == (1, 1)
 
 
 def test_it_asks_for_a_token_and_rides_out_a_lost_connection(page, serve):
@@ -353,9 +231,12 @@ def test_it_asks_for_a_token_and_rides_out_a_lost_connection(page, serve):
     page.get_by_label("Token").fill("wr\u00f6ng\u2026")
     press(page, "Sign in")
     expect(page.get_by_role("alert")).to_have_text("That token was not accepted.")
-    page.get_by_label("Token").fill(f" {site.token} ")
+    expect(region(page, "Sign in")).to_contain_text("outlay token create")
+    assert_accessible(page)
+    page.get_by_label("Token").fill(f" {site.url}#token={site.token} ")
+    expect(page.get_by_role("alert")).to_have_count(0)
     press(page, "Sign in")
-    expect(page.locator(".tenant")).to_contain_text("of $25.00 today")
+    expect(page.locator(".tenant")).to_contain_text("of $25.0000 today")
 
     def lose_the_answer(route):
         route.fetch()
@@ -363,7 +244,7 @@ def test_it_asks_for_a_token_and_rides_out_a_lost_connection(page, serve):
 
     page.route("**/runs", lose_the_answer, times=1)
     start(page, "Only once.")
-    expect(page.locator(".start output")).to_have_text("The service can't be reached.")
+    expect(page.locator(".start output")).to_have_text("The service gave no answer. Try again.")
     page.route("**/view?*", lambda route: route.abort(), times=1)
     press(page, "Start run")
     expect(page.get_by_role("alert")).to_contain_text("Trying again")
@@ -371,9 +252,14 @@ def test_it_asks_for_a_token_and_rides_out_a_lost_connection(page, serve):
     expect(page.get_by_role("alert")).to_have_count(0)
     assert len(site.do(site.supervisor.journal.runs)) == 1
 
+    tab = page.context.new_page()
+    tab.goto(page.url)
+    expect_status(tab, "completed")
     page.goto(f"{site.url}#run=unknown")
     expect(page.get_by_role("alert")).to_contain_text("no such run")
     press(page, "Sign out")
+    expect(tab.get_by_label("Token")).to_be_visible()
+    assert page.evaluate("localStorage.length") == 0
     page.reload()
     expect(page.get_by_label("Token")).to_be_visible()
 
@@ -406,27 +292,27 @@ def test_the_shares_agree_with_the_ledger_through_loans_and_delegation(page, ser
     page.get_by_text("Every move").click()
     expect(page.locator(".moves")).to_contain_text("pool → all (borrowed)")
     expect(page.locator(".moves")).to_contain_text("boss → boss/1")
+    loans = page.locator(".moves li", has_text="pool → all (borrowed)").locator(".sums")
+    steps = re.findall(r"(\d+) step", " ".join(loans.all_inner_texts()))
+    assert sum(map(int, steps)) >= result.subtasks[0].borrowed.steps > 0
 
 
 def test_an_outage_is_shown_while_it_lasts_and_a_missing_verdict_afterwards(page, serve):
     down = threading.Event()
     down.set()
-    model = ScriptedModel(lambda request: Reply(MARKUP, status=503) if down.is_set() else "Talk.")
+    model = ScriptedModel(lambda request: Reply(MARKUP, status=529) if down.is_set() else "Talk.")
     site = serve(model, verify=True, plan=False)
     site.open(page, site.do(site.supervisor.start, "Do it.").id)
     notice = page.locator("section", has=page.get_by_text("Waiting for the model", exact=True))
-    expect(notice).to_contain_text(f"answered 503 ({MARKUP})")
+    expect(notice).to_contain_text(f"answered 529 ({MARKUP})")
+    expect(page.locator(".bar[data-key=wait]").first).to_be_visible()
+    expect(page.locator(".mark [data-key=warning]")).to_have_count(1)
+    clock = page.locator(".totals b").last
+    expect(clock).not_to_have_text(clock.inner_text())
     down.clear()
     expect_status(page, "completed")
     expect(notice).to_have_count(0)
     expect(page.get_by_text("The verifier gave no verdict on the answer")).to_be_visible()
-
-
-def open_report(page, site, run_id, folder):
-    file = folder / "report.html"
-    file.write_text(site.do(report, site.supervisor.journal, run_id), encoding="utf-8")
-    page.goto(file.as_uri())
-    return file
 
 
 def test_the_report_shows_a_whole_run_from_a_file(page, serve, tmp_path, monkeypatch):
@@ -442,7 +328,7 @@ def test_the_report_shows_a_whole_run_from_a_file(page, serve, tmp_path, monkeyp
     logs, _, deliveries, cause = (node.bounding_box() for node in page.locator(".node").all())
     assert logs["x"] == deliveries["x"] < cause["x"] - logs["width"]
     expect(page.locator(".bar[data-key=model]")).to_have_count(result.spent.steps)
-    lane = page.locator(".lane", has=page.get_by_role("img", name="Killed, because search_logs"))
+    lane = page.locator(".lane", has=page.get_by_role("link", name="Killed, because search_logs"))
     lane.locator(".bar[data-key=tool]").first.click()
     expect(page.locator(".result")).to_contain_text("It ran past its limit")
     assert page.locator("form").count() == 0
@@ -485,10 +371,10 @@ def test_the_report_shows_agents_a_fallback_and_fees(page, serve, tmp_path, monk
     open_everything(page)
     turns = region(page, "Turns")
     expect(turns).to_contain_text("Falls back to claude-haiku-4-5")
-    expect(turns).to_contain_text("Paid $0.02 for search")
+    expect(turns).to_contain_text("Paid $0.0200 for search")
     expect(turns.locator(".pill", has_text="claude-haiku-4-5")).to_have_count(3)
     expect(turns.locator(".pill", has_text=site.supervisor.settings.model)).to_have_count(0)
-    expect(page.get_by_text("$0.05 of the money spent is a worst case")).to_be_visible()
+    expect(page.locator(".split")).to_contain_text("$0.0500 unconfirmed")
     look = result.subtasks[0]
     cells = page.locator("tr", has_text="look").locator("td")
     shown = (page.locator(".totals b").first, cells.nth(0), cells.nth(2), cells.nth(3))

@@ -1,17 +1,12 @@
 // Calls the service. Paths are relative to the page, which may be mounted under a prefix.
 
 import { printable } from "./dom.js";
+import { token } from "./token.js";
 
-const STORED_AS = `outlay token for ${location.pathname}`;
 const TIMEOUT_MS = 30_000;
 /** A large body gets longer: enough for a link of 400 kbit/s. */
 const BYTES_PER_MS = 50;
-
-export const token = {
-  get: () => sessionStorage.getItem(STORED_AS),
-  set: (value) => sessionStorage.setItem(STORED_AS, value.trim()),
-  forget: () => sessionStorage.removeItem(STORED_AS),
-};
+const DOWNLOAD_MS = 600_000;
 
 export class ApiError extends Error {
   /** `status` is undefined if the service gave no answer. */
@@ -25,9 +20,23 @@ export function get(path) {
   return request(path, { cache: "no-store" });
 }
 
+export function getText(path) {
+  return request(path, { cache: "no-store" }, (response) => response.text());
+}
+
 export function post(path, body, headers) {
   const json = { "Content-Type": "application/json", ...headers };
   return request(path, { method: "POST", body: JSON.stringify(body), headers: json });
+}
+
+/** Saves what is at `path` as a file. A plain link would need the token in its address. */
+export async function download(path, name) {
+  const options = { cache: "no-store", signal: AbortSignal.timeout(DOWNLOAD_MS) };
+  const content = await request(path, options, (response) => response.blob());
+  // A blob has this page's origin, so one of a type that a browser runs could read the token.
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), TIMEOUT_MS);
 }
 
 /** The data of each server-sent event. It ends quietly if it fails: polling reports the trouble. */
@@ -50,17 +59,17 @@ function signed(headers) {
   return { ...headers, Authorization: `Bearer ${encodeURI(token.get())}` };
 }
 
-async function request(path, options) {
+async function request(path, options, read = (response) => response.json()) {
   const patience = TIMEOUT_MS + Math.ceil((options.body?.length ?? 0) / BYTES_PER_MS);
   const signal = AbortSignal.timeout(patience);
-  let response, text;
+  let response;
   try {
-    response = await fetch(path, { ...options, headers: signed(options.headers), signal });
-    text = await response.text();
+    response = await fetch(path, { signal, ...options, headers: signed(options.headers) });
+    if (response.ok) return await read(response);
   } catch {
-    throw new ApiError("The service can't be reached.");
+    const unanswered = "The service gave no answer. Try again.";
+    throw new ApiError(options.body ? unanswered : "The service can't be reached.");
   }
-  const body = response.headers.get("Content-Type")?.includes("json") ? JSON.parse(text) : null;
-  if (response.ok) return body;
+  const body = await response.json().catch(() => null);
   throw new ApiError(body?.error ?? `The service answered ${response.status}.`, response.status);
 }

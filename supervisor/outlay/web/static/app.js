@@ -1,33 +1,49 @@
 // The page: signs in, picks the screen that the address names, and keeps it up to date.
+//
+// A screen has `name`, `title` and `draw`. Its `load` gets its data, and says how many milliseconds
+// to wait before the next call and whether to draw again. It may have `arrive`, for once it is
+// drawn at a new address, and `close`.
 
-import { ApiError, get, token } from "./api.js";
+import { ApiError } from "./api.js";
 import { h, patch, printable } from "./dom.js";
-import { NANO, dollars } from "./format.js";
-import { listScreen, runScreen } from "./screens.js";
-import { card, field, form, meter } from "./widgets.js";
+import { clearMessages, forgetDrafts } from "./forms.js";
+import { listScreen } from "./list.js";
+import { runScreen } from "./run-screen.js";
+import { signInScreen } from "./sign-in.js";
+import { loadTenant, tenantSpend } from "./tenant.js";
+import { token } from "./token.js";
+import { usageScreen } from "./usage.js";
 
 const RETRY_MS = 2_000;
 
-let screen, tenant, trouble;
+let screen, tenant, trouble, arriving;
 /** Ends the wait for the next update. */
 let wake = () => {};
 const refresh = () => wake();
+const page = { redraw, refresh, tenant: () => tenant };
+/** How far down each screen was scrolled when it was left. */
+const places = new Map();
 
-function navigate() {
-  const address = new URLSearchParams(location.hash.slice(1));
+function navigate(address = new URLSearchParams(location.hash.slice(1))) {
   if (address.has("token")) {
+    if (token.get() !== address.get("token")) forgetTenant();
     token.set(address.get("token"));
     address.delete("token");
     history.replaceState(null, "", address.size ? `#${address}` : location.pathname);
   }
-  leave();
-  trouble = null;
-  if (token.get()) {
-    const id = address.get("run");
-    screen = id ? runScreen(id, { redraw, refresh }) : listScreen(address.get("before"));
-    follow(screen);
+  const id = address.get("run");
+  if (!id || id !== screen?.runId) {
+    leave();
+    trouble = null;
+    if (token.get()) follow((screen = screenAt(address)));
   }
+  arriving = true;
   redraw();
+}
+
+function screenAt(address) {
+  if (address.get("run")) return runScreen(address.get("run"), page);
+  return address.has("usage") ? usageScreen(address, page) : listScreen(address, page);
 }
 
 async function follow(followed) {
@@ -36,7 +52,7 @@ async function follow(followed) {
     wake = resolve;
     const wait = await update(followed);
     // A tab that nobody is looking at asks seldom, but enough to say that it needs approval.
-    const timer = setTimeout(resolve, document.hidden ? 10 * wait : wait);
+    const timer = setTimeout(resolve, document.hidden ? Math.min(10 * wait, 60_000) : wait);
     await woken;
     clearTimeout(timer);
   }
@@ -44,11 +60,13 @@ async function follow(followed) {
 
 async function update(followed) {
   // Both are awaited, so that a screen never has two loads under way.
-  const outcomes = await Promise.allSettled([followed.load(), get("tenant")]);
+  const outcomes = await Promise.allSettled([followed.load(), loadTenant(tenant)]);
   if (screen !== followed) return 0;
   const [loaded, owner] = outcomes.map((outcome) => outcome.value);
   const error = outcomes.find((outcome) => outcome.reason)?.reason;
   if (error && !(error instanceof ApiError)) reportError(error);
+  if (owner) token.accept();
+  if (trouble && !error) clearMessages();
   const before = JSON.stringify([tenant, trouble]);
   tenant = owner ?? tenant;
   trouble = error?.message;
@@ -60,53 +78,65 @@ async function update(followed) {
 }
 
 function leave() {
+  if (screen && !arriving) places.set(screen.name(), scrollY);
   screen?.close?.();
   screen = null;
 }
 
+function forgetTenant() {
+  leave();
+  tenant = null;
+  places.clear();
+  forgetDrafts();
+}
+
 function signOut(why) {
   token.forget();
-  leave();
-  [tenant, trouble] = [null, why];
+  forgetTenant();
+  trouble = why;
+  redraw();
+}
+
+function signOutEverywhere() {
+  token.withdraw();
+  signOut();
+}
+
+/** A bare token leaves the reader at the address that they came for. */
+function enter(link) {
+  const here = link.size > 1 ? [] : new URLSearchParams(location.hash.slice(1));
+  navigate(new URLSearchParams([...here, ...link]));
+}
+
+function dropTrouble() {
+  trouble = null;
   redraw();
 }
 
 function redraw() {
   document.title = printable(screen?.title() ?? "Outlay");
+  const content = token.get() ? screen?.draw() : signInScreen(enter, dropTrouble);
+  const lost = trouble && !screen && h("main", h("h1", "Not found"), h("a", { href: "#" }, "Runs"));
   patch(document.body, [
     h(
       "header.top",
       h("a.brand", { href: "#" }, "Outlay"),
-      tenant && [tenantSpend(tenant), h("button.quiet", { onclick: () => signOut() }, "Sign out")],
+      tenant && [
+        h("nav", { "aria-label": "Screens" }, h("a", { href: "#usage" }, "Usage")),
+        tenantSpend(tenant),
+        h("button.quiet", { onclick: signOutEverywhere }, "Sign out"),
+      ],
     ),
     trouble && h("p.trouble", { role: "alert" }, trouble),
-    token.get() ? screen?.draw() : signIn(),
+    content || lost,
   ]);
+  if (!(arriving && screen && content)) return;
+  arriving = false;
+  if (!screen.arrive?.()) scrollTo(0, places.get(screen.name()) ?? 0);
 }
 
-function tenantSpend({ name, usd, per, spent_usd, held_usd }) {
-  const cap = usd === null ? "" : ` of ${dollars(usd * NANO)}`;
-  return h(
-    "p.tenant",
-    h("b", name),
-    ` ${dollars(spent_usd * NANO)}`,
-    h("span.muted", `${cap} ${per === "day" ? "today" : "this month"}`),
-    cap && meter(spent_usd, usd, held_usd),
-  );
-}
-
-function signIn() {
-  const send = (values) => {
-    token.set(values.token);
-    navigate();
-  };
-  const secret = { type: "password", autocomplete: "current-password" };
-  const input = h("input", { name: "token", required: true, ...secret });
-  const hint = h("p.muted", h("code", "outlay serve"), " prints a token when it first starts.");
-  const fields = form("token", {}, send, field("Token", input), h("button.primary", "Sign in"));
-  return h("main.door", card("sign-in", "Sign in", null, fields, hint));
-}
-
-addEventListener("hashchange", navigate);
+history.scrollRestoration = "manual";
+token.onWithdrawal(signOut);
+addEventListener("hashchange", () => navigate());
 document.addEventListener("visibilitychange", refresh);
 navigate();

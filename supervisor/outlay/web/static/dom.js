@@ -2,11 +2,13 @@
 // place, so focus, selection, scrolling and typed text outlive an update. No string becomes markup.
 
 const SVG_TAGS = new Set(["svg", "path"]);
+const NOT_ATTRIBUTES = new Set(["key", "created"]);
 const UNPRINTABLE = /(?![\n\t])[\p{Cc}\p{Bidi_Control}\u200b\u2028\u2029]/gu;
 const drawnFrom = new WeakMap();
 
 /** `name` is a tag and classes, as in "p.muted". Properties are attributes, `key`, "--variables"
- * and "onevent" handlers. A child that is null, undefined, false or "" is left out. */
+ * and "onevent" handlers, and `created`, which is given a new element. A child that is null,
+ * undefined, false or "" is left out. */
 export function h(name, ...children) {
   const [tag, ...classes] = name.split(".");
   const given = children[0]?.constructor === Object && !children[0].tag;
@@ -31,6 +33,7 @@ export function patch(parent, children) {
     const node = existing.get(keys[index]) ?? create(child);
     update(node, child, drawnFrom.get(node)?.child);
     drawnFrom.set(node, { key: keys[index], child });
+    if (!existing.has(keys[index])) child.properties?.created?.(node);
     if (node === next) next = node.nextSibling;
     else parent.insertBefore(node, next);
   });
@@ -60,7 +63,7 @@ function update(node, child, before) {
   }
   for (const name of Object.keys({ ...before?.properties, ...child.properties })) {
     const value = child.properties[name] ?? false;
-    if (name === "key" || value === (before?.properties[name] ?? false)) continue;
+    if (NOT_ATTRIBUTES.has(name) || value === (before?.properties[name] ?? false)) continue;
     if (name.startsWith("on")) node[name] = value || null;
     else if (name.startsWith("--")) node.style.setProperty(name, value === false ? "" : value);
     else if (value === false) node.removeAttribute(name);

@@ -2,9 +2,15 @@
 
 export const NANO = 1e9;
 
+const MONEY = new Intl.NumberFormat("en-US", {
+  style: "currency",
+  currency: "USD",
+  minimumFractionDigits: 4,
+});
+
+/** Always to four places: a call may cost a fraction of a cent, and columns must line up. */
 export function dollars(nano) {
-  const places = nano >= 100 * NANO || Math.round(nano) % (NANO / 100) === 0 ? 2 : 4;
-  return `$${(nano / NANO).toFixed(places)}`;
+  return MONEY.format(nano / NANO);
 }
 
 export function count(number) {
@@ -38,7 +44,7 @@ export function firstWords(text, most) {
 /** The four parts of a budget that move between workers. */
 export const PARTS = {
   nano_usd: { label: "Money", show: dollars },
-  steps: { label: "Steps", show: count },
-  tool_calls: { label: "Tool calls", show: count },
-  tokens: { label: "Tokens", show: count },
+  steps: { label: "Steps", noun: "step", show: count },
+  tool_calls: { label: "Tool calls", noun: "tool call", show: count },
+  tokens: { label: "Tokens", noun: "token", show: count },
 };

@@ -3,18 +3,20 @@
 import { timeAxis, timeSpan } from "./axis.js";
 import { h } from "./dom.js";
 import { PARTS, counted, dollars, duration } from "./format.js";
-import { card, legend, nameOf, workerName } from "./widgets.js";
+import { card, legend, nameOf, scroller, workerName } from "./widgets.js";
 
 const SIZE = 1000;
 
 export function spendCard(run) {
   const plot = plotter(run, "nano_usd");
   const summary = `${dollars(run.spent.nano_usd)} spent of ${dollars(run.limit.nano_usd)}`;
+  const doubt = run.unconfirmed > 0 && { unconfirmed: "unconfirmed" };
   const chart = plot.chart(summary, [
     h("path.held", { d: plot.area(run.spending, ({ spent, held }) => spent + held) }),
-    h("path.spent", { d: plot.area(run.spending, ({ spent }) => spent) }),
+    doubt && h("path.unconfirmed", { d: plot.area(run.spending, ({ spent }) => spent) }),
+    h("path.spent", { d: plot.area(run.spending, (at) => at.spent - at.unconfirmed) }),
   ]);
-  const keys = legend({ spent: "spent", held: "held for calls", cap: "cap" });
+  const keys = legend({ spent: "spent", ...doubt, held: "held for calls", cap: "cap" });
   return card("spend", "Spend", keys, chart);
 }
 
@@ -35,8 +37,8 @@ export function sharesCard(run, reader) {
     h("div.choices", { role: "group", "aria-label": "Unit" }, Object.entries(PARTS).map(choice)),
     h("p.facts.muted", "What each worker has, spent or not. The gap under the cap is the pool."),
     plot.chart("Each worker's share over time", bands.reverse()),
-    h("div.scrolls", ledger(run, part)),
-    reader.details("moves", "Every move", () => moves(run, part)),
+    scroller("Shares by worker", ledger(run, part)),
+    reader.details("moves", "Every move", () => moves(run)),
   );
 }
 
@@ -91,16 +93,19 @@ function ledger(run, part) {
       Object.keys(columns).map((column) => cell(worker[column], column)),
     );
   const headings = ["Worker", ...Object.values(columns)].map((name) => h("th", name));
-  return h("table.ledger", h("thead", h("tr", headings)), h("tbody", run.top.map(row)));
+  return h("table.figures.ledger", h("thead", h("tr", headings)), h("tbody", run.top.map(row)));
 }
 
-function moves(run, part) {
+function moves(run) {
   const line = ({ time, kind, amount, worker, other }) => {
     const ends = [other ? nameOf(other) : "pool", nameOf(worker)];
     const [from, to] = kind === "reclaimed" ? ends.reverse() : ends;
     const text = `${from} → ${to}${kind === "borrowed" ? " (borrowed)" : ""}`;
-    const sum = PARTS[part].show(amount[part]);
-    return h("li", h("span.time", duration(time)), h("span", text), h("span", sum));
+    const sums = Object.entries(PARTS)
+      .filter(([part]) => amount[part])
+      .map(([part, { noun }]) => (noun ? counted(amount[part], noun) : dollars(amount[part])));
+    const what = h("span", text, h("span.sums.muted", sums.join(" · ")));
+    return sums.length > 0 && h("li", h("span.time", duration(time)), what);
   };
-  return h("ol.moves", run.moves.filter((move) => move.amount[part]).map(line));
+  return h("ol.moves", run.moves.map(line));
 }

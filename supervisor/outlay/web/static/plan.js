@@ -2,7 +2,8 @@
 
 import { h } from "./dom.js";
 import { dollars, firstWords } from "./format.js";
-import { agentPill, card, workerName, workerPill } from "./widgets.js";
+import { placeOf } from "./reader.js";
+import { agentPill, card, scroller, workerName, workerPill } from "./widgets.js";
 
 /** The part of a cell's width that is left for arrows. */
 const GUTTER = 0.14;
@@ -15,13 +16,19 @@ export function planCard(run, reader) {
   const arrows = run.subtasks.flatMap(({ id, after }) =>
     after.map((other) => h("path", { d: route(places.get(other), places.get(id)) })),
   );
+  const frame = { viewBox: `0 0 ${columns} ${rows}`, preserveAspectRatio: "none" };
   const graph = h(
     "div.graph",
-    { "data-deep": columns > 3, "--columns": columns, "--gutter": columns > 1 ? GUTTER : 0 },
-    h("svg", { viewBox: `0 0 ${columns} ${rows}`, preserveAspectRatio: "none" }, arrows),
+    {
+      "data-flat": columns === 1,
+      "data-deep": columns > 3 || rows > 6,
+      "--columns": columns,
+      "--gutter": columns > 1 ? GUTTER : 0,
+    },
+    h("svg", { ...frame, "aria-hidden": "true" }, arrows),
     run.subtasks.map((worker) => node(worker, places.get(worker.id), run, reader)),
   );
-  return card("plan", "Plan", null, h("div.scrolls", graph));
+  return card("plan", "Plan", null, scroller("Subtasks", graph));
 }
 
 function layOut(subtasks) {
@@ -62,10 +69,15 @@ function node(worker, { column, row }, run, reader) {
       "data-follows": worker.after.length > 0,
       "--column": column + 1,
       "--row": row + 1,
-      onclick: () => reader.reveal(worker),
+      onclick: () => reader.reveal(placeOf({ worker })),
     },
-    h("span.node-head", workerName(worker), h("span.muted", dollars(worker.spent.nano_usd))),
+    workerName(worker),
     h("span.node-goal", firstWords(worker.goal, 120)),
-    h("span.node-pills", workerPill(worker, run), agentPill(worker)),
+    h(
+      "span.node-pills",
+      workerPill(worker, run),
+      agentPill(worker),
+      h("span.figure", dollars(worker.spent.nano_usd)),
+    ),
   );
 }

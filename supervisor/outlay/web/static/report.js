@@ -14,3 +14,5 @@ const reportReader = new Reader(() =>
 );
 document.title = printable(titleOf(reported));
 reportReader.redraw();
+reportReader.followAddress();
+addEventListener("hashchange", () => reportReader.followAddress());

@@ -1,12 +1,16 @@
 // The whole view of one run. The report draws it with no `controls` or `draft`.
 
+import { answerCard, draftCard } from "./answer.js";
+import { diffLines } from "./diff.js";
 import { h } from "./dom.js";
-import { PARTS, date, dollars, duration, firstWords } from "./format.js";
+import { PARTS, date, duration, firstWords } from "./format.js";
 import { sharesCard, spendCard } from "./money.js";
 import { planCard } from "./plan.js";
+import { pill, statusPill } from "./status.js";
+import { stopCard } from "./stop.js";
 import { timelineCard } from "./timeline.js";
 import { turnsCard } from "./turns.js";
-import { card, fileNames, meter, pill, statusPill } from "./widgets.js";
+import { UNCONFIRMED, card, fileNames, meter } from "./widgets.js";
 
 const LONGEST_TITLE = 160;
 
@@ -16,13 +20,15 @@ export function runView(run, reader, controls, draft) {
     "main.run",
     { key: run_id },
     heading(run, reader, controls),
-    controls?.forRefusal(),
-    questions.map((question) => questionCard(question, controls)),
+    controls?.forNotices(),
+    questions.map((question, index) => questionCard(question, index, controls)),
     run.outage && outageCard(run.outage),
+    stopCard(run, controls),
+    controls?.canResume && controls.forRun(),
     totals(run),
-    run.result ? answerCard(run) : draft && draftCard(draft),
+    run.ending ? answerCard(run.ending, !controls) : draft && draftCard(draft),
     controls?.forAnswer(),
-    controls?.forRun(),
+    controls && !controls.canResume && controls.forRun(),
     run.workers.size > 0 && [
       timelineCard(run, reader),
       h(
@@ -41,9 +47,9 @@ export function titleOf(run) {
 }
 
 function heading(run, reader, controls) {
-  const { run_id, tenant, created, status, questions } = run.view;
+  const { run_id, tenant, created } = run.view;
   const title = firstWords(run.task, LONGEST_TITLE);
-  const standing = statusPill(questions.length ? "waiting" : status, run.result?.stop_reason);
+  const standing = statusPill(run.standing, run.result?.stop_reason);
   const link = { href: run.traceUrl, target: "_blank", rel: "noreferrer" };
   // A report has only the one run, so there is nowhere to link to.
   const earlier = controls ? { href: `#${new URLSearchParams({ run: run.follows })}` } : {};
@@ -70,19 +76,30 @@ function heading(run, reader, controls) {
 }
 
 function totals(run) {
-  const tile = (label, show, used, limit, held) =>
+  const tile = (label, show, used, limit, held, unconfirmed) =>
     h(
       "div",
       h("dt", label),
-      h("dd", h("b", show(used)), h("span.muted", ` of ${show(limit)}`), meter(used, limit, held)),
+      h(
+        "dd",
+        h("b", show(used)),
+        h("span.muted", ` of ${show(limit)}`),
+        meter(used, limit, held, unconfirmed),
+        unconfirmed > 0 &&
+          h(
+            "span.split",
+            h("span", `${show(used - unconfirmed)} confirmed`),
+            h("span.doubt", ` + ${show(unconfirmed)} unconfirmed`),
+          ),
+      ),
     );
-  const parts = Object.entries(PARTS).map(([part, { label, show }]) =>
-    tile(label, show, run.spent[part], run.limit[part], part === "nano_usd" ? run.held : 0),
-  );
-  const worstCase = " of the money spent is a worst case, for calls that never reported a cost.";
+  const parts = Object.entries(PARTS).map(([part, { label, show }]) => {
+    const doubts = part === "nano_usd" ? [run.held, run.unconfirmed] : [];
+    return tile(label, show, run.spent[part], run.limit[part], ...doubts);
+  });
   return [
     h("dl.totals", parts, tile("Time", duration, run.elapsed, run.seconds)),
-    run.unconfirmed > 0 && h("p.muted", dollars(run.unconfirmed), worstCase),
+    run.unconfirmed > 0 && h("p.muted.facts", UNCONFIRMED),
   ];
 }
 
@@ -97,34 +114,12 @@ function outageCard(reason) {
   );
 }
 
-function draftCard(text) {
-  const prose = h("p.prose.scrolls", { tabindex: 0 }, text);
-  return card("answer", "Answer", pill("draft", "busy"), prose);
-}
-
-function answerCard({ result, view }) {
-  const { answer, error, verified, changed_files: files, warnings } = result;
-  // A run that is waiting or parked has a result too, but its answer is still to come.
-  if (view.status !== result.status || view.status === "waiting") return null;
-  return card(
-    "answer",
-    "Answer",
-    verified !== null && (verified ? pill("verified", "good") : pill("failed its check", "bad")),
-    h("p.prose.scrolls", { tabindex: 0 }, answer),
-    !answer.includes(error) && h("p.prose.error", error),
-    warnings.map((warning) => h("p.prose.muted", warning)),
-    fileNames("Changed", files),
-  );
-}
-
-function questionCard(question, controls) {
+function questionCard(question, index, controls) {
   const { id, worker, tool, effect, description, expires } = question;
-  const isDiff = description.startsWith("diff --git ");
-  const line = (text) => h("span", { "data-sign": text[0] }, `${text}\n`);
-  const lines = isDiff ? description.replace(/\n$/, "").split("\n").map(line) : description;
+  const lines = description.startsWith("diff --git ") ? diffLines(description) : description;
   return h(
     "section.card.question",
-    { key: id, "aria-label": "Needs approval" },
+    { key: id, "aria-label": `Needs approval${index ? ` (${index + 1})` : ""}` },
     h(
       "header",
       h("h2", `${worker} asks to call `, h("code", tool)),
@@ -132,6 +127,6 @@ function questionCard(question, controls) {
     ),
     h("pre", lines),
     controls?.forQuestion(question),
-    h("p.muted", `With no answer by ${date(expires)}, it is denied.`),
+    h("p.muted", `With no answer by ${date(expires)}, it expires, and the call is not made.`),
   );
 }

@@ -1,8 +1,9 @@
 // A run as the page knows it: a fold over the entries of its views. See ../entries.py.
 
 import { PARTS, dollars } from "./format.js";
+import { standingOf } from "./status.js";
 
-const COLOURS = 8;
+export const COLOURS = 8;
 
 const nothing = () => Object.fromEntries(Object.keys(PARTS).map((part) => [part, 0]));
 
@@ -37,6 +38,7 @@ export class Run {
   unconfirmed = 0;
   notes = [];
   moves = [];
+  instructions = [];
   /** The model calls and paid tools that are under way, by the names of their holds. */
   holds = new Map();
   /** Totals after each change: money, the run's limits, and the top workers' shares. */
@@ -51,8 +53,18 @@ export class Run {
     this.seq = view.seq;
     for (const entry of entries) this[`on_${entry.type}`](entry, this.workers.get(entry.worker));
     // The run's clock stands still while it is queued, or only a person could move it on.
-    this.elapsed = view.elapsed + ([...this.workers.values()].some(isBusy) ? view.since : 0);
+    const moving = !view.questions.length || [...this.workers.values()].some(isBusy);
+    this.elapsed = view.elapsed + (moving ? view.since : 0);
     return changed;
+  }
+
+  get standing() {
+    return standingOf(this.view, this.view.questions.length > 0);
+  }
+
+  /** Its result, unless that is only how it stood when it was set aside. */
+  get ending() {
+    return this.standing === this.result?.status && this.standing !== "waiting" && this.result;
   }
 
   get top() {
@@ -75,12 +87,12 @@ export class Run {
     return this.top.flatMap(family);
   }
 
-  on_began({ task, trace_url, follows, attachments }) {
-    Object.assign(this, { task, traceUrl: trace_url, follows, attachments });
+  on_began({ task, trace_url, follows, attachments, outside }) {
+    Object.assign(this, { task, traceUrl: trace_url, follows, attachments, outside });
   }
 
   on_budgeted({ time, limit, seconds, reopened, model }) {
-    if (this.limit) this.notes.push({ time, kind: "person", text: "Resumed" });
+    if (this.limit) this.on_noted({ time, ...resumption(this.result) });
     Object.assign(this, { limit, seconds, model, result: null });
     this.limits.push({ time, limit });
     this.stopAll(time);
@@ -94,6 +106,9 @@ export class Run {
   on_finished(entry) {
     this.result = entry;
     this.stopAll(entry.time);
+    const { time, parked, status } = entry;
+    if (parked) this.on_noted({ time, kind: "server", text: "Parked: the server shut down" });
+    else if (status === "cancelled") this.on_noted({ time, kind: "person", text: "Cancelled" });
   }
 
   on_replaced({ workers }) {
@@ -117,7 +132,10 @@ export class Run {
       borrowed: nothing(),
       reclaimed: nothing(),
       spent: nothing(),
+      held: 0,
+      unconfirmed: 0,
       turns: [],
+      attempts: {},
       notes: [],
       spans: [],
       calls: new Map(),
@@ -127,7 +145,15 @@ export class Run {
   }
 
   on_noted(entry, worker) {
-    (worker ?? this).notes.push(entry);
+    const { notes, turns } = worker ?? this;
+    notes.push({ ...entry, number: notes.length + 1, turn: turns?.at(-1) });
+    if (entry.kind !== "killed") return;
+    for (const span of worker.spans) if (span.kind === "tool") span.to ??= entry.time;
+  }
+
+  on_instructed({ time, text }, worker) {
+    this.instructions.push({ text, worker, heard: false });
+    this.on_noted({ time, kind: "person", text: `Instruction: ${text}` }, worker);
   }
 
   on_moved(entry, worker) {
@@ -149,16 +175,18 @@ export class Run {
   }
 
   on_waited({ time, on, reason }, worker) {
+    if (reason && !worker.outage) {
+      this.on_noted({ time, kind: "warning", text: `Waits for the model. ${reason}` }, worker);
+    }
     worker.outage = reason;
-    worker.wait = this.begin(worker, {
-      kind: "wait",
-      from: time,
-      label: `waiting for ${WAITS[on]}`,
-    });
+    const [turn, label] = [worker.turns.at(-1), `waiting for ${WAITS[on]}`];
+    worker.wait = this.begin(worker, { kind: "wait", from: time, turn, label });
   }
 
   on_called(entry, worker) {
-    const turn = { ...entry, index: worker.turns.length, calls: [] };
+    const attempt = (worker.attempts[entry.turn] ?? 0) + 1;
+    worker.attempts[entry.turn] = attempt;
+    const turn = { ...entry, name: `${entry.turn}${attempt > 1 ? `.${attempt}` : ""}`, calls: [] };
     turn.unusual = entry.model !== this.model;
     turn.span = { kind: "model", from: entry.time, turn, label: "thinking" };
     // The cache is renewed in the background, while the worker goes on waiting.
@@ -174,8 +202,16 @@ export class Run {
     turn.span.to ??= entry.time;
     if (!entry.error) worker.outage = null;
     for (const call of entry.calls) worker.calls.set(call.id, Object.assign(call, { turn }));
-    this.unconfirmed += entry.unconfirmed;
-    this.charge(entry.time, worker, entry.cost, -turn.held);
+    this.charge(entry.time, worker, entry.cost, -turn.held, entry.unconfirmed);
+    for (const each of this.instructions) {
+      // A planner or a verifier writes no part of the answer.
+      const counts = each.worker ? each.worker === worker : !/\((planner|verifier)/.test(worker.id);
+      each.heard ||= counts && entry.heard.includes(each.text);
+    }
+    // An outside program does its own waiting, so no event tells of that.
+    if (entry.retryable && turn.purpose.startsWith("proxied")) {
+      this.on_waited({ time: entry.time, on: "model", reason: entry.error }, worker);
+    }
   }
 
   on_held(entry, worker) {
@@ -185,10 +221,10 @@ export class Run {
 
   on_paid({ time, hold, cost, unconfirmed }, worker) {
     const { tools, held } = this.holds.get(hold);
-    this.unconfirmed += unconfirmed;
-    this.charge(time, worker, cost, -held);
-    const text = `Paid ${dollars(cost.nano_usd ?? 0)} for ${tools.join(", ")}`;
-    worker.notes.push({ time, kind: "fee", text });
+    this.charge(time, worker, cost, -held, unconfirmed);
+    const doubt = unconfirmed ? `, of which ${dollars(unconfirmed)} is unconfirmed` : "";
+    const text = `Paid ${dollars(cost.nano_usd ?? 0)} for ${tools.join(", ")}${doubt}`;
+    this.on_noted({ time, kind: "fee", text }, worker);
   }
 
   on_started({ time, call: id, counted }, worker) {
@@ -200,7 +236,8 @@ export class Run {
   on_answered(entry, worker) {
     const call = worker.calls.get(entry.call);
     call.answer = entry;
-    if (call.span) call.span.to ??= entry.time;
+    // A tool that runs in the supervisor outlives a kill, and its answer shows that it did.
+    if (call.span) call.span.to = entry.problem ? (call.span.to ?? entry.time) : entry.time;
     if (entry.counted) this.charge(entry.time, worker, { tool_calls: 1 }, 0);
   }
 
@@ -222,11 +259,22 @@ export class Run {
     }
   }
 
-  charge(time, worker, cost, held) {
-    for (const each of [this, ...lineage(worker)]) add(each.spent, cost);
-    this.held += held;
-    if (held) this.spending.push({ time, spent: this.spent.nano_usd, held: this.held });
+  charge(time, worker, cost, held, unconfirmed = 0) {
+    for (const each of [this, ...lineage(worker)]) {
+      add(each.spent, cost);
+      add(each, { held, unconfirmed });
+    }
+    const totals = { spent: this.spent.nano_usd, held: this.held, unconfirmed: this.unconfirmed };
+    if (held) this.spending.push({ time, ...totals });
   }
+}
+
+/** What to call a resume, given how the run had stopped. */
+function resumption(result) {
+  if (!result) return { kind: "server", text: "Resumed after the server was interrupted" };
+  if (result.parked) return { kind: "server", text: "Resumed after the server's shutdown" };
+  if (result.status === "waiting") return { kind: "server", text: "Carried on after the wait" };
+  return { kind: "person", text: "Resumed" };
 }
 
 const WAITS = {

@@ -2,7 +2,9 @@
 
 import { h } from "./dom.js";
 import { counted, dollars, duration, firstWords } from "./format.js";
-import { agentPill, card, fileNames, pill, workerName, workerPill } from "./widgets.js";
+import { placeOf } from "./reader.js";
+import { pill } from "./status.js";
+import { agentPill, card, fileNames, unconfirmedPill, workerName, workerPill } from "./widgets.js";
 
 const PURPOSES = {
   wrap_up: "wrap-up",
@@ -12,38 +14,39 @@ const PURPOSES = {
   proxied_wrap_up: "wrap-up",
 };
 
-export function sectionName(worker, turn) {
-  return `${turn?.index ?? "all"} of ${worker.id}`;
-}
-
 export function turnsCard(run, reader, controls) {
   const section = (worker) => {
     const summary = [
       h("span.who", { "--depth": worker.depth }, workerName(worker)),
       h("span.gist.muted", firstWords(worker.goal, 200)),
       agentPill(worker),
+      unconfirmedPill(worker.unconfirmed),
       workerPill(worker, run),
       h("span.figure.muted.count", counted(worker.turns.length, "turn")),
       h("span.figure", dollars(worker.spent.nano_usd)),
     ];
-    return reader.details(sectionName(worker), summary, () => [
+    return reader.details(placeOf({ worker }), summary, () => [
       h("p.prose.goal", worker.goal),
       story(worker, reader),
       worker.outcome ? ending(worker.outcome) : controls?.forWorker(worker),
     ]);
   };
-  return card("turns", "Turns", null, run.notes.map(note), run.tree.map(section));
+  const runNote = (each) => note(each, { id: placeOf({ note: each }), tabindex: -1 });
+  return card("turns", "Turns", null, run.notes.map(runNote), run.tree.map(section));
 }
 
 function story(worker, reader) {
-  const turn = (each) =>
-    reader.details(sectionName(worker, each), turnSummary(each), () => turnBody(each));
+  const turn = (each) => {
+    const place = placeOf({ worker, turn: each });
+    return reader.details(place, turnSummary(each), () => turnBody(each, reader.linkTo(place)));
+  };
   const items = [...worker.turns, ...worker.notes].sort((a, b) => a.time - b.time);
   return items.map((item) => (item.type === "called" ? turn(item) : note(item)));
 }
 
-function note({ time, kind, text }) {
-  return h("p.note", { "data-kind": kind }, h("span.time", duration(time)), h("span.prose", text));
+function note({ time, kind, text }, properties) {
+  const content = [h("span.time", duration(time)), h("span.prose", text)];
+  return h("p.note", { "data-kind": kind, ...properties }, content);
 }
 
 function turnSummary({ time, turn, purpose, model, unusual, held, reply, calls }) {
@@ -59,16 +62,17 @@ function turnSummary({ time, turn, purpose, model, unusual, held, reply, calls }
     unusual && pill(model, "idle"),
     purpose in PURPOSES && pill(PURPOSES[purpose], "idle"),
     problem && pill(problem.replaceAll("_", " "), "warn"),
+    reply?.unconfirmed > 0 && pill("unconfirmed", "warn"),
     h("span.figure", reply ? dollars(reply.cost.nano_usd) : `${dollars(held)} held`),
   ];
 }
 
-function turnBody({ model, held, reply, calls, span }) {
+function turnBody({ model, held, reply, calls, span }, link) {
   const facts = [model, `${dollars(held)} held`];
   if (reply) facts.push(counted(reply.cost.tokens, "token"), duration(span.to - span.from));
-  if (reply?.unconfirmed) facts.push(`${dollars(reply.unconfirmed)} of the cost is a worst case`);
+  if (reply?.unconfirmed) facts.push(`${dollars(reply.unconfirmed)} of the cost is unconfirmed`);
   return [
-    h("p.muted.facts", facts.join(" · ")),
+    h("p.muted.facts", facts.join(" · "), h("a.permalink", link, "Link to this turn")),
     reply?.said && h("p.prose", reply.said),
     reply?.error && h("p.prose.error", reply.error),
     calls.map(({ tool, arguments: given, answer }) =>

@@ -1,27 +1,13 @@
 // The small pieces that every view uses.
 
 import { h } from "./dom.js";
+import { dollars } from "./format.js";
 import { currentSpan } from "./run.js";
+import { pill, statusPill } from "./status.js";
 
-const TONES = { completed: "good", running: "busy", failed: "bad", cancelled: "idle" };
-const REASONS = {
-  usd: "out of money",
-  tokens: "out of tokens",
-  steps: "out of steps",
-  tool_calls: "out of tool calls",
-  deadline: "out of time",
-  tenant: "tenant's cap",
-};
-
-export function pill(text, tone) {
-  return h("span.pill", { "data-tone": tone }, text);
-}
-
-export function statusPill(status, reason) {
-  if (status === "waiting") return pill("needs approval", "warn");
-  const detail = status === "partial" && reason ? `: ${REASONS[reason] ?? reason}` : "";
-  return pill(status + detail, TONES[status] ?? "warn");
-}
+export const UNCONFIRMED =
+  "An unconfirmed charge is the most that a call could have cost, for one that was cut off or " +
+  "never reported its cost. It counts against budgets and caps.";
 
 export function workerPill(worker, run) {
   const { outcome, replaced, spans } = worker;
@@ -31,8 +17,13 @@ export function workerPill(worker, run) {
     return statusPill("waiting");
   }
   if (!spans.length) return pill("not started", "idle");
-  if (run.view.status !== "running") return pill("paused", "idle");
-  return pill(currentSpan(worker)?.label ?? "working", "busy");
+  if (run.view.status === "running") return pill(currentSpan(worker)?.label ?? "working", "busy");
+  if (run.standing === "waiting") return pill("waiting", "idle");
+  return statusPill(run.standing, run.result?.stop_reason);
+}
+
+export function unconfirmedPill(nano) {
+  return nano > 0 && pill(`${dollars(nano)} unconfirmed`, "warn");
 }
 
 /** Outlay's own workers have names in brackets, which read better without. */
@@ -54,9 +45,10 @@ export function fileNames(label, names) {
   return names.length > 0 && h("p.files.muted", `${label}: `, listed);
 }
 
-export function meter(used, limit, held = 0) {
+export function meter(used, limit, held = 0, unconfirmed = 0) {
   const part = (value) => (limit ? Math.min(value / limit, 1) : 1);
-  return h("span.meter", { "--used": part(used), "--held": part(used + held) });
+  const sure = part(used - unconfirmed);
+  return h("span.meter", { "--sure": sure, "--used": part(used), "--held": part(used + held) });
 }
 
 export function card(name, title, aside, ...content) {
@@ -64,38 +56,12 @@ export function card(name, title, aside, ...content) {
   return h(`section.card.${name}`, { "aria-label": title }, heading, content);
 }
 
+/** For what may be too wide. It can be reached, and so scrolled, with the keyboard. */
+export function scroller(label, content) {
+  return h("div.scrolls", { tabindex: 0, role: "group", "aria-label": label }, content);
+}
+
 export function legend(items) {
   const item = ([key, label]) => h("li", h("i.key", { "data-key": key }), label);
   return h("ul.legend", Object.entries(items).map(item));
-}
-
-export function field(label, input) {
-  return h("label.field", h("span", label), input);
-}
-
-export function dollarInput(properties) {
-  return h("input", { name: "usd", type: "number", min: 0, step: "any", ...properties });
-}
-
-/** A form that calls `send(values, button, element)` once at a time, and keeps what was typed if it
- * fails. What `send` returns or throws is shown under it. */
-export function form(name, properties, send, ...content) {
-  async function onsubmit(event) {
-    event.preventDefault();
-    const element = event.target;
-    const output = element.querySelector("output");
-    if (element.ariaBusy) return;
-    element.ariaBusy = "true";
-    try {
-      const values = Object.fromEntries(new FormData(element));
-      const said = await send(values, event.submitter?.value, element);
-      element.reset();
-      Object.assign(output, { className: "", textContent: said ?? "" });
-    } catch (error) {
-      Object.assign(output, { className: "error", textContent: error.message });
-    } finally {
-      element.ariaBusy = null;
-    }
-  }
-  return h(`form.${name}`, { ...properties, onsubmit }, content, h("output"));
 }

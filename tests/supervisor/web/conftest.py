@@ -1,0 +1,1 @@
+from support.page_rig import browser, page, serve  # noqa: F401
