@@ -8,7 +8,7 @@ from typing_extensions import TypeVar
 from outlay_protocol.budget import NANO, Amount
 
 Output = TypeVar("Output", default=Any)
-Status = Literal["completed", "partial", "waiting", "cancelled", "failed"]
+Status = Literal["completed", "partial", "waiting", "parked", "cancelled", "failed"]
 StopReason = Literal[
     "done",
     "usd",
@@ -24,6 +24,7 @@ StopReason = Literal[
     "error",
     "approval",
     "cancelled",
+    "shutdown",
 ]
 LIMITS: tuple[StopReason, ...] = ("usd", "tokens", "steps", "tool_calls", "deadline", "tenant")
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _one_worker = click.option("--worker", metavar="ID", help="Only this worker.")
 _request = click.argument("approval", metavar="ID")
+_reason = click.option("--reason", default="", help="It goes to the model.")
 
 
 @click.command()
@@ -71,19 +72,24 @@ async def approvals(journal: "Journal", as_json: bool) -> None:
 @_request
 @click.option("--arguments", metavar="JSON", help="Run it with these instead.")
 @click.option("--always", is_flag=True, help="Allow the like for the rest of the run.")
+@_reason
 @with_journal
-async def approve(journal: "Journal", approval: str, arguments: str | None, always: bool) -> None:
+async def approve(
+    journal: "Journal", approval: str, arguments: str | None, always: bool, reason: str
+) -> None:
     """Let the call ID run, once."""
     from outlay.spec.approvals import Decision
 
     edited = None if arguments is None else parse_arguments(arguments)
-    run_id = await journal.mail.decide(approval, Decision(True, arguments=edited, always=always))
+    run_id = await journal.mail.decide(
+        approval, Decision(True, well_formed(reason), edited, always)
+    )
     await _say_what_is_next(journal, run_id, "Approved.")
 
 
 @click.command()
 @_request
-@click.option("--reason", default="", help="It goes back to the model.")
+@_reason
 @with_journal
 async def deny(journal: "Journal", approval: str, reason: str) -> None:
     """Refuse the call ID."""

@@ -30,6 +30,8 @@ from outlay_protocol.budget import Amount, Budget, Limits
 from outlay_protocol.errors import UsageError
 from outlay_protocol.result import Result
 
+_WHY = "Tell the model why (optional): "
+
 
 async def approval(terminal: Terminal, request: ApprovalRequest) -> Decision:
     out = terminal.out
@@ -38,18 +40,19 @@ async def approval(terminal: Terminal, request: ApprovalRequest) -> Decision:
     always = "this command" if request.tool == SHELL else request.tool
     choices = "[y]es, [n]o, [e]dit" + f", [a]lways allow {always}" * (not request.each_time)
     while True:
-        answer = await terminal.ask(f"{choices}? ")
+        said = await terminal.ask(f"{choices} (add `: why` to tell the model)? ")
+        answer, _, reason = (part.strip() for part in said.partition(":"))
         match answer.lower():
             case "y" | "yes":
-                return Decision(True)
+                return Decision(True, reason)
             case "a" | "always" if not request.each_time:
-                return Decision(True, always=True)
+                return Decision(True, reason, always=True)
             case "n" | "no":
-                return Decision(False, await terminal.ask("Tell the model why (optional): "))
+                return Decision(False, reason or await terminal.ask(_WHY))
             case "e" | "edit":
                 text = await terminal.ask("Arguments: ", json.dumps(request.arguments))
                 try:
-                    return Decision(True, arguments=parse_arguments(text))
+                    return Decision(True, reason, parse_arguments(text))
                 except UsageError as error:
                     out.print(plain(str(error), "red"))
 

@@ -29,13 +29,16 @@ class Redactor:
         self._signs: set[str] = set()
         """Each spelling has one of these in it."""
         self.learn(os.environ.get(name, "").strip() for name in _VARIABLES)
+        self.learn([os.environ.get("OUTLAY_WEBHOOK_SECRET", "").strip()])
+        self.learn([os.environ.get("OUTLAY_WEBHOOK_URL", "").strip()], in_pieces=False)
 
-    def learn(self, keys: Iterable[object]) -> None:
+    def learn(self, keys: Iterable[object], *, in_pieces: bool = True) -> None:
+        """Not `in_pieces` for a URL, whose start is that of many a harmless one."""
         for key in keys:
             if isinstance(key, str) and len(key) >= _SHORTEST_KEY and key.isprintable():
                 # A tool's result is JSON, and is stored inside more JSON.
                 whole = {key, _quoted(key), _quoted(_quoted(key))}
-                pieces = _pieces(key)
+                pieces = _pieces(key) if in_pieces else []
                 self._keys.add(key)
                 self._signs |= {*whole, *pieces[:2]}
                 self._spellings = sorted({*self._spellings, *whole, *pieces}, key=len, reverse=True)

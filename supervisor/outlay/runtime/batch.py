@@ -166,7 +166,7 @@ class Batch:
 
     def _has_stopped(self) -> bool:
         if not self._stop and self._dispatcher.closing:
-            self._stop = "cancelled", "The supervisor shut down."
+            self._stop = "shutdown", None
         elif not self._stop and anyio.current_time() >= self._ends:
             self._stop = "deadline", None
         return bool(self._stop)

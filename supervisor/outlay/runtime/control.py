@@ -20,20 +20,17 @@ async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> No
     if record.status not in _UNFINISHED:
         raise Conflict(f"Run {run_id} has ended already ({record.status}).", run_id)
     if worker is not None:
-        workers = (await journal.state(run_id)).unfinished
-        await journal.mail.send(run_id, check_command(Cancel(worker), workers))
-        return
+        check_command(Cancel(worker), (await journal.state(run_id)).unfinished)
     with journal.new_owner() as owner, anyio.CancelScope(shield=True):
         try:
             await journal.claim(run_id, owner, to_run=False)
         except Conflict:
-            await journal.mail.send(run_id, Cancel())
+            await journal.mail.send(run_id, Cancel(worker))
             return
         state = await journal.state(run_id)
         if not state.ended or state.ended.parked or state.ended.result.status == "waiting":
-            await recovery.abandon(
-                Recorder(state, journal.log_of(state), journal.redactor, Clock(state.elapsed))
-            )
+            books = Recorder(state, journal.log_of(state), journal.redactor, Clock(state.elapsed))
+            await (recovery.cancel_worker(books, worker) if worker else recovery.abandon(books))
         await journal.release(run_id, owner)
 
 

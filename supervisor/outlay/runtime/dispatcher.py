@@ -59,7 +59,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                 self.closing = True
                 await self._changed.until(lambda: not self._admitting)
                 for run in self.runs.values():
-                    run._controls.halt(Stop("cancelled", "The supervisor shut down."), parked=True)
+                    run._controls.halt(Stop("shutdown"), parked=True)
                 await self._changed.until(lambda: not self.runs)
                 self._group.cancel_scope.cancel()
 

@@ -1,7 +1,6 @@
 """Opens the parts that a supervisor is made of. The `stack` that each is given closes it."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -12,7 +11,6 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from outlay.concurrency import task_group
-from outlay.notifications import SECRET_VARIABLE, URL_VARIABLE
 from outlay.pool.pool import ProcessSource
 from outlay.proxy.loopback import Loopback
 from outlay.runtime.workforce import Workforce, until_ready
@@ -50,8 +48,6 @@ def check_notify(url: str | None) -> None:
 
 async def notifier(stack: AsyncExitStack, url: str | None, journal: Journal) -> "Notifier | None":
     """Before any process starts: a variable that holds what the redactor knows is withheld."""
-    journal.redactor.learn([os.environ.get(SECRET_VARIABLE, "").strip()])
-    journal.redactor.learn(each.strip() for each in (url, os.environ.get(URL_VARIABLE)) if each)
     if url is None:
         return None
     from outlay.notifications.notifier import Notifier
@@ -60,6 +56,7 @@ async def notifier(stack: AsyncExitStack, url: str | None, journal: Journal) -> 
 
     signer = await anyio.to_thread.run_sync(Signer)
     journal.redactor.learn([signer.encoded_key])
+    journal.redactor.learn([url.strip()], in_pieces=False)
     webhook = await anyio.to_thread.run_sync(Webhook, checked_url(url), signer)
     stack.push_async_callback(webhook.aclose)
     return await stack.enter_async_context(Notifier(webhook, journal))

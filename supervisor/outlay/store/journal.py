@@ -45,7 +45,7 @@ _COLUMNS = (
     " stop_reason, service"
 )
 
-Standing = Status | Literal["queued", "running", "parked", "interrupted"]
+Standing = Status | Literal["queued", "running", "interrupted"]
 STANDINGS: tuple[Standing, ...] = tuple(s for kind in get_args(Standing) for s in get_args(kind))
 UNDER_WAY = ("queued", "running")
 """A run with one of these goes on with no more help from anyone."""

@@ -7,7 +7,6 @@ import msgspec
 from outlay import events
 from outlay.errors import JournalError
 from outlay.money.caps import Grant
-from outlay.spec.commands import Cancel
 from outlay.store import holds, tenant_limits
 from outlay.store.database import Database, Operation, T
 from outlay.store.owners import Owners, disown
@@ -135,6 +134,6 @@ def _derive(connection: sqlite3.Connection, run: str, tenant: str, event: events
             )
             # A cancel that came too late must not end a later resume.
             if status not in ("parked", "waiting"):
-                late = (run, msgspec.json.encode(Cancel()))
-                connection.execute("DELETE FROM inbox WHERE run = ? AND command = ?", late)
+                late = "DELETE FROM inbox WHERE run = ? AND CAST(command AS TEXT) LIKE ?"
+                connection.execute(late, (run, '{"type":"cancel"%'))
             disown(connection, run)

@@ -184,8 +184,8 @@ def test_the_commands_sign_by_default_and_keep_the_url_to_themselves(outlay, rec
     secret = outlay("notify-secret").out.strip()
     monkeypatch.setenv("OUTLAY_WEBHOOK_URL", receiver.url)
     monkeypatch.setenv("OUTLAY_WEBHOOK_SECRET", secret)
-    outlay("approve", receiver.verified(secret)[0]["data"]["approval"])
-    assert outlay("resume").code == 0
+    outlay("approve", receiver.verified(secret)[0]["data"]["approval"], "--reason", "Just once.")
+    assert (outlay("resume").code, "Just once." in str(model.requests[-1].messages)) == (0, True)
     variables = outlay("exec", "--", "env").out
     kinds = [post["type"] for post in receiver.verified(secret)]
     assert kinds == ["approval.requested", "run.ended", "run.ended"]

@@ -110,7 +110,7 @@ async def test_an_error_in_the_application_passes_through_and_parks_its_runs():
                 await anyio.sleep(1)
                 raise KeyError
         assert (await journal.record(run.id)).status == "parked"
-        assert (await run.result()).status == "cancelled"
+        assert (await run.result()).status == "parked"
 
 
 async def test_a_slow_reader_of_events_slows_nothing_and_misses_nothing():

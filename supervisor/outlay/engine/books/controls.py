@@ -37,7 +37,7 @@ class Controls:
     def halt(self, stop: Stop, *, parked: bool = False) -> None:
         """End the run now, with no more model calls."""
         # A person's cancel also ends a run that was only about to park.
-        if not self.halted or (stop.reason == "cancelled" and not parked):
+        if not self.halted or stop.reason == "cancelled":
             self.halted, self.parked = stop, parked
             self.scope.cancel()
 

@@ -19,6 +19,7 @@ EXPLANATIONS: dict[StopReason, str] = {
     "error": "of an error",
     "approval": "it is waiting for approval",
     "cancelled": "it was cancelled",
+    "shutdown": "the supervisor shut down",
 }
 
 

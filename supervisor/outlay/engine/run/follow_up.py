@@ -161,6 +161,6 @@ def _ending(state: RunState) -> str:
     if not state.ended:
         return "It was interrupted, and gave no answer."
     result = state.ended.result
-    if result.status in ("waiting", "cancelled", "failed"):
+    if result.status in ("waiting", "parked", "cancelled", "failed"):
         return f"It stopped because {EXPLANATIONS[result.stop_reason]}."
     return f"The answer was: {shorten(result.answer, _LONGEST_ANSWER)}"

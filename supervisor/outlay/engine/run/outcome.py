@@ -141,6 +141,8 @@ def _status(state: RunState, ending: Ending) -> Status:
         return "completed"
     if ending.stop.reason == "approval":
         return "waiting"
+    if ending.stop.reason == "shutdown" and not state.settings.account:
+        return "parked"
     # One worker's being cancelled leaves the rest of the answer standing.
     if ending.stop.reason == "cancelled" and not (ending.reached and len(state.plan) > 1):
         return "cancelled"

@@ -74,3 +74,38 @@ async def test_a_resume_carries_on_after_every_worker_was_cancelled(plan, then):
             run.cancel()
         assert (await run.result()).stop_reason == "cancelled"
         assert ended(await supervisor.resume(run.id)) == ("completed", "done")
+
+
+@pytest.mark.parametrize("plan", [False, APART, IN_TURN], ids=["alone", "apart", "in turn"])
+async def test_cancelling_the_workers_of_a_waiting_run_ends_it_then_and_not_on_resume(plan):
+    model, (send, _) = ScriptedModel([call("send", text="a"), "Done."]), recorded("send")
+    async with supervising(model, [send], plan=plan, autonomy="ask") as supervisor:
+        waiting = await supervisor.run("Do it.")
+        for part in waiting.subtasks[: 2 if plan is APART else 1]:
+            await supervisor.cancel(waiting.run_id, part.id)
+        assert (await supervisor.journal.record(waiting.run_id)).status == "cancelled"
+        result = await supervisor.resume(waiting.run_id, autonomy="full")
+    assert ended(result) == ("completed", "done")
+
+
+async def test_a_second_cancel_that_comes_too_late_does_not_end_the_resume():
+    async with supervising(ScriptedModel(job(3), latency=5)) as supervisor:
+        run = await supervisor.start("Do it.")
+        await anyio.sleep(7)
+        for _ in range(2):
+            await supervisor.cancel(run.id, run.state.plan[0].id)
+        await run.result()
+        assert ended(await supervisor.resume(run.id)) == ("completed", "done")
+
+
+async def test_a_shutdown_is_not_called_a_cancel(journal):
+    model, (send, _) = ScriptedModel([call("send", text="a"), "Done."]), recorded("send", seconds=9)
+    async with supervising(model, [send], journal=journal, drain=1) as supervisor:
+        run = await supervisor.start("Do it.")
+    parked = await run.result()
+    assert ended(parked) == ("parked", "shutdown")
+    async with supervising(model, [send], journal=journal) as supervisor:
+        assert ended(await supervisor.resume(run.id)) == ("completed", "done")
+        texts = *await told(supervisor, model, run.id), str(parked)
+    for text in texts:
+        assert ("shut down" in text, "cancel" in text, "A person" in text) == (True, False, False)
