@@ -30,14 +30,20 @@ class Payer(NamedTuple):
 
 
 class MessagesApi:
-    def __init__(self, sign_in: Callable[[str], Awaitable[Payer | None]]) -> None:
-        self._sign_in = sign_in
+    def __init__(
+        self,
+        sign_in: Callable[[str], Awaitable[Payer | None]],
+        reword: Callable[[str], str] = str,
+    ) -> None:
+        """`reword` is for refusals to clients who are not the operator."""
+        self._sign_in, self._reword = sign_in, reword
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = AsgiClient(scope, receive, send)
         try:
             await self._answer(scope, client, await self._signed_in(client.headers))
         except Refusal as refusal:
+            refusal.args = (self._reword(str(refusal)),)
             await client.refuse(refusal)
         await client.finish()
 

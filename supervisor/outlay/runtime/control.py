@@ -8,32 +8,29 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.run import recovery
 from outlay.errors import Conflict
 from outlay.spec.commands import Cancel, Steer, check_command
-from outlay.store.journal import Journal
+from outlay.store.journal import UNDER_WAY, Journal
 
-_UNFINISHED = ("running", "waiting", "parked", "interrupted")
+_UNFINISHED = (*UNDER_WAY, "waiting", "parked", "interrupted")
 _DELIVERY_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
 
 
 async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> None:
-    """A running run ends within a moment. One that is parked or interrupted ends now."""
+    """A running or queued run ends within a moment. One that is parked or interrupted ends now."""
     record = await journal.record(run_id)
     if record.status not in _UNFINISHED:
         raise Conflict(f"Run {run_id} has ended already ({record.status}).", run_id)
     if worker is not None:
-        workers = (await journal.state(run_id)).unfinished
-        await journal.mail.send(run_id, check_command(Cancel(worker), workers))
-        return
+        check_command(Cancel(worker), (await journal.state(run_id)).unfinished)
     with journal.new_owner() as owner, anyio.CancelScope(shield=True):
         try:
             await journal.claim(run_id, owner, to_run=False)
         except Conflict:
-            await journal.mail.send(run_id, Cancel())
+            await journal.mail.send(run_id, Cancel(worker))
             return
         state = await journal.state(run_id)
         if not state.ended or state.ended.parked or state.ended.result.status == "waiting":
-            await recovery.abandon(
-                Recorder(state, journal.log_of(state), journal.redactor, Clock(state.elapsed))
-            )
+            books = Recorder(state, journal.log_of(state), journal.redactor, Clock(state.elapsed))
+            await (recovery.cancel_worker(books, worker) if worker else recovery.abandon(books))
         await journal.release(run_id, owner)
 
 
@@ -55,7 +52,7 @@ async def steer(
     letter = await journal.mail.send(run_id, check_command(Steer(text, worker, interrupt), workers))
     # The run may be ending just now, and the sender should not believe that it heard.
     with anyio.move_on_after(_DELIVERY_SECONDS):
-        while (status := (await journal.record(run_id)).status) in ("running", "completed"):
+        while (status := (await journal.record(run_id)).status) in (*UNDER_WAY, "completed"):
             if not await journal.mail.is_waiting(letter):
                 return
             if status == "completed":

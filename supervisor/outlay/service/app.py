@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from starlette.applications import Starlette
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,10 +17,18 @@ from outlay.service.endpoints import OPERATIONS
 from outlay.service.limits import DEFAULT_MAXIMUM
 from outlay.service.messages import TenantsCalls
 from outlay.service.operations import Service
+from outlay.service.public_text import public_text
 from outlay.service.responses import as_json, explain
 from outlay.service.workspaces import Workspaces
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import OutlayError
+
+
+class _FilePath(PathConvertor):
+    regex = "(?s:.*)"  # A file's name may have a line break.
+
+
+register_url_convertor("outlay_file", _FilePath())
 
 
 def create_app(
@@ -40,7 +49,7 @@ def create_app(
     paths = dict.fromkeys(operation.path for operation in OPERATIONS)
     routes = [*(_route(service, path) for path in paths), Route("/openapi.json", describe)]
     calls = TenantsCalls(supervisor)
-    routes.append(Route("/v1/{path:path}", MessagesApi(calls.sign_in)))
+    routes.append(Route("/v1/{path:path}", MessagesApi(calls.sign_in, public_text)))
     handlers = {HTTPException: explain, OutlayError: explain}
     app = Starlette(routes=[*routes, *web.routes()], exception_handlers=handlers)
     app.state.close_streams = service.streams.close
@@ -55,4 +64,4 @@ def _route(service: Service, path: str) -> Route:
         method = "GET" if request.method == "HEAD" else request.method
         return await by_method[method].respond(service, request)
 
-    return Route(path, endpoint, methods=list(by_method))
+    return Route(path.replace("{path}", "{path:outlay_file}"), endpoint, methods=list(by_method))

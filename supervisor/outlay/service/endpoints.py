@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -14,21 +13,22 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.responses import Response
 
 from outlay import events, web
-from outlay.errors import Busy, Conflict, UnknownRun
+from outlay.errors import Busy, Conflict, Invalid
 from outlay.money import bill, bill_text
-from outlay.money.caps import Tenant
-from outlay.service import bodies
+from outlay.money.caps import next_reset
+from outlay.service import advice, bodies, refusals, work
 from outlay.service.bodies import RunDetail
 from outlay.service.csv_response import Csv
-from outlay.service.frames import UNENDED, relay
+from outlay.service.downloads import Download, Patch
+from outlay.service.frames import UNENDED, relay, start_of
 from outlay.service.limits import within
 from outlay.service.operations import Caller, Operations, Service
-from outlay.service.responses import Invalid, as_json
+from outlay.service.public_text import public, public_entry
+from outlay.service.responses import as_json
 from outlay.service.streams import EventStream
 from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.commands import check_text
 from outlay.spec.settings import RunOptions
-from outlay.state.run import RunState
 from outlay.store.journal import RunRecord
 from outlay.telemetry.providers import trace_link
 from outlay_protocol.attachments import Attachment
@@ -45,7 +45,7 @@ async def start_run(
 ) -> Response:
     """Start a run. A repeat of an Idempotency-Key gets the first request's run, with 200."""
     journal, key, follows = service.journal, headers.key, body.follows
-    with _blaming("task"):
+    with refusals.blaming("task"):
         task = check_text("task", body.task)
     budget = within(service.max_budget, body.budget, Budget(), service.supervisor.limits)
     usual_plan = service.supervisor.settings.plan if follows is None else False
@@ -58,7 +58,7 @@ async def start_run(
         folder = service.workspaces.of(caller.tenant, journal.path)
         options = RunOptions(dir=folder, plan=plan, follows=follows, attachments=attachments)
         try:
-            with _under_parent(headers), _blaming("budget"):
+            with _under_parent(headers), refusals.of_a_start(service.maximum):
                 run = await service.supervisor.start(
                     task, budget, tenant=caller.tenant, idempotency_key=key, **options
                 )
@@ -79,7 +79,13 @@ async def start_run(
 @OPERATIONS.add("GET", "/runs")
 async def list_runs(service: Service, caller: Caller, query: bodies.Page) -> list[RunRecord]:
     """List the tenant's runs, newest first."""
-    return await service.journal.runs(tenant=caller.tenant, limit=query.limit, before=query.before)
+    return await service.journal.runs(
+        tenant=caller.tenant,
+        limit=query.limit,
+        before=query.before,
+        status=query.status,
+        search=query.q,
+    )
 
 
 @OPERATIONS.add("GET", "/runs/{run_id}")
@@ -91,7 +97,8 @@ async def get_run(service: Service, caller: Caller, run_id: str) -> RunDetail:
 @OPERATIONS.add("GET", "/runs/{run_id}/view")
 async def view_run(service: Service, caller: Caller, run_id: str, query: bodies.Since) -> Any:
     """Get what the web page draws. Its shape is not a stable interface."""
-    return await web.view(service.journal, run_id, query.after)
+    view = await web.view(service.journal, run_id, query.after)
+    return msgspec.structs.replace(view, entries=[await public_entry(e) for e in view.entries])
 
 
 @OPERATIONS.add("GET", "/runs/{run_id}/events")
@@ -104,10 +111,31 @@ async def follow_run(
 ) -> EventStream:
     """Follow a run's events. The stream closes once the run isn't running."""
     still_allowed = functools.partial(service.journal.tokens.tenant_of, caller.token)
-    await service.journal.page(run_id, headers.after, most=1)  # So that damage gets an error.
-    started = await _started(service, run_id)
+    started = await start_of(service.journal, run_id, headers.after)
     relayed = functools.partial(relay, service.supervisor, started, headers.after, query.text)
     return EventStream(relayed, service.streams, still_allowed)
+
+
+@OPERATIONS.add("GET", "/runs/{run_id}/diff", 409)
+async def get_diff(
+    service: Service, caller: Caller, run_id: str, query: bodies.DiffOptions
+) -> Patch:
+    """Get what the run has changed so far, as a patch for `git apply`."""
+    export = (await work.of(service, run_id)).patch(binary=query.binary)
+    return Patch(await service.downloads.ready(export, caller.tenant), f"{run_id}.patch")
+
+
+@OPERATIONS.add("GET", "/runs/{run_id}/files", 409)
+async def list_files(service: Service, caller: Caller, run_id: str) -> list[bodies.ChangedFile]:
+    """List the files that the run has added, changed or deleted so far."""
+    return (await work.of(service, run_id)).files()
+
+
+@OPERATIONS.add("GET", "/runs/{run_id}/files/{path}", 409)
+async def get_file(service: Service, caller: Caller, run_id: str, path: str) -> Download:
+    """Download one of those files, as the run left it."""
+    export = (await work.of(service, run_id)).file(path)
+    return Download(await service.downloads.ready(export, caller.tenant), path.rpartition("/")[2])
 
 
 @OPERATIONS.add("POST", "/runs/{run_id}/cancel", 409)
@@ -115,7 +143,7 @@ async def cancel_run(
     service: Service, caller: Caller, run_id: str, body: bodies.Cancellation
 ) -> RunDetail:
     """Stop a run, or one of its workers, within a moment."""
-    with _blaming("worker"):
+    with refusals.blaming("worker"):
         await service.supervisor.cancel(run_id, body.worker)
     return await _detail(service, run_id)
 
@@ -125,9 +153,9 @@ async def steer_run(
     service: Service, caller: Caller, run_id: str, body: bodies.Instruction
 ) -> RunDetail:
     """Give a run's workers an instruction, at their next turn."""
-    with _blaming("text"):
+    with refusals.blaming("text"):
         text = check_text("instruction", body.text)
-    with _blaming("worker"):
+    with refusals.blaming("worker"):
         await service.supervisor.steer(run_id, text, worker=body.worker, interrupt=body.interrupt)
     return await _detail(service, run_id)
 
@@ -136,9 +164,10 @@ async def steer_run(
 async def resume_run(
     service: Service, caller: Caller, run_id: str, body: bodies.Resumption
 ) -> RunDetail:
-    """Carry on with a run that stopped short."""
-    await _resume(service, run_id, body.budget)
-    return await _detail(service, run_id)
+    """Carry on with a run that stopped short. If it can get no further, `advice` says why."""
+    in_the_way = await _resume(service, run_id, body.budget)
+    detail = await _detail(service, run_id)
+    return msgspec.structs.replace(detail, advice=detail.advice or in_the_way)
 
 
 @OPERATIONS.add("GET", "/approvals")
@@ -162,9 +191,10 @@ async def decide(
 
 
 @OPERATIONS.add("GET", "/tenant")
-async def get_tenant(service: Service, caller: Caller) -> Tenant:
+async def get_tenant(service: Service, caller: Caller) -> bodies.TenantDetail:
     """Get the tenant's limits, and its spend in the current day or month."""
-    return await (service.supervisor.shared_tenants or service.journal.tenants).get(caller.tenant)
+    tenant = await service.tenant(caller.tenant)
+    return bodies.TenantDetail(**msgspec.structs.asdict(tenant), resets_at=next_reset(tenant.per))
 
 
 @OPERATIONS.add("GET", "/usage")
@@ -172,9 +202,9 @@ async def get_usage(
     service: Service, caller: Caller, query: bodies.UsageQuery, headers: bodies.FormatHeaders
 ) -> list[bill.UsageRow] | Csv:
     """Get what the tenant has spent, pruned runs included."""
-    with _blaming("by"):
+    with refusals.blaming("by"):
         by = bill.groupings(query.by)
-    with _blaming("since"):
+    with refusals.blaming("since"):
         since = bill.first_day(query.since)
     rows = await service.journal.usage(by=by, since=since, tenant=caller.tenant)
     as_csv = query.format == "csv" if query.format else Csv.is_first_in(headers.accept)
@@ -193,27 +223,27 @@ async def _converted(service: Service, uploads: list[bodies.Upload]) -> list[Att
     if not uploads:
         return []
     files = [(upload.name, upload.data) for upload in uploads]
-    with _blaming("attachments"):
+    with refusals.blaming("attachments"):
         return await anyio.to_thread.run_sync(read_all, files, limiter=service.converting)
 
 
 async def _check_followable(service: Service, caller: Caller, run_id: str) -> None:
     await service.journal.record(run_id, tenant=caller.tenant)
     # A follow-up inherits the run's own options, as a resume does.
-    _check_in_workspace(service, await service.journal.state(run_id), "follow")
+    service.check_in_workspace(await service.journal.state(run_id), "follow it")
 
 
-def _check_in_workspace(service: Service, state: RunState, verb: str) -> None:
-    if Path(state.settings.dir) != service.workspaces.of(state.tenant, service.journal.path):
-        raise Conflict(f"This run works outside the tenant's workspace: {verb} it where it began.")
-
-
-async def _resume(service: Service, run_id: str, limits: bodies.Limits | None) -> None:
+async def _resume(
+    service: Service, run_id: str, limits: bodies.Limits | None
+) -> bodies.Advice | None:
+    """Returns what will only stop it again, if anything."""
     state = await service.journal.state(run_id)
-    _check_in_workspace(service, state, "resume")
+    service.check_in_workspace(state, "resume it")
     budget = within(service.max_budget, limits, state.budget, service.supervisor.limits)
-    with _blaming("budget"):
+    in_the_way = await advice.on_resume(service, state, budget)
+    with refusals.of_a_resume(state, budget, service.maximum):
         await service.supervisor.reopen(run_id, budget)
+    return in_the_way
 
 
 async def _detail(service: Service, run_id: str) -> RunDetail:
@@ -223,10 +253,11 @@ async def _detail(service: Service, run_id: str) -> RunDetail:
     started = await _started(service, run_id)
     return RunDetail(
         **msgspec.structs.asdict(record),
-        result=result,
+        result=result and public(result),
         approvals=await journal.mail.approvals(run_id=run_id),
         trace_url=trace_link(started.trace_id),
         follows=started.follows,
+        advice=await advice.on_stop(service, record, result) if result else None,
     )
 
 
@@ -237,16 +268,6 @@ async def _started(service: Service, run_id: str) -> events.RunStarted:
         case [events.RunStarted() as started]:
             return started
     return (await service.journal.state(run_id)).started  # It says if that is pruning or damage.
-
-
-@contextmanager
-def _blaming(field: str) -> Iterator[None]:
-    try:
-        yield
-    except (Conflict, UnknownRun):
-        raise
-    except UsageError as error:
-        raise Invalid(str(error), field) from error
 
 
 @contextmanager

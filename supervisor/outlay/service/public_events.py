@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from outlay import events
+from outlay.service.public_text import public
 from outlay_protocol.attachments import Attachment
 
 _SETTINGS = ("model", "worker_model", "effort", "workers", "autonomy", "verify", "delegate")
@@ -15,7 +16,7 @@ _SETTINGS = ("model", "worker_model", "effort", "workers", "autonomy", "verify",
 def public_json(event: events.AnyEvent, earlier: events.Earlier | None) -> bytes:
     """`earlier` is what the event's run follows."""
     replaced: dict[str, Any]
-    match event:
+    match event := public(event):
         case events.RunStarted():
             replaced = _setup(event) | {
                 "attachments": _listed(event.attachments),

@@ -110,7 +110,7 @@ async def test_an_error_in_the_application_passes_through_and_parks_its_runs():
                 await anyio.sleep(1)
                 raise KeyError
         assert (await journal.record(run.id)).status == "parked"
-        assert (await run.result()).status == "cancelled"
+        assert (await run.result()).status == "parked"
 
 
 async def test_a_slow_reader_of_events_slows_nothing_and_misses_nothing():
@@ -196,7 +196,7 @@ async def test_a_fault_in_closing_one_run_harms_no_other(monkeypatch):
     async with supervising(ScriptedModel({"slow": job(9)}, latency=1)) as supervisor:
         bystander = await supervisor.start("slow")
         with monkeypatch.context() as broken:
-            broken.setattr("outlay.engine.run.outcome.close_books", lambda recorder: 1 / 0)
+            broken.setattr("outlay.engine.run.outcome.close_books", lambda *_: 1 / 0)
             first = await supervisor.run("Do it.")
         assert (first.stop_reason, "ZeroDivisionError" in first.answer) == ("error", True)
         assert (await bystander.result()).status == "completed"

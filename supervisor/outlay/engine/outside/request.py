@@ -19,6 +19,7 @@ LEAST_THINKING = 1_024
 """The API's smallest `budget_tokens`, which must be below `max_tokens`."""
 _MOST_OBJECTS, _DEEPEST = 200_000, 128
 _MANY_OBJECTS = 5_000
+_JSON_NAMES = {"int": "integer", "float": "number", "str": "string", "bool": "boolean"}
 _TOO_DEEP = f"it is nested over {_DEEPEST} deep"
 _NESTING = (dict, list)
 _UNBOUNDED = {
@@ -200,9 +201,17 @@ def _decoded(passing: Passing, shape: type[_Countable]) -> dict[str, Any]:
         _check_size(fields)
         msgspec.convert(fields, shape)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        fault = _TOO_DEEP if isinstance(error, RecursionError) else str(error).replace("$.", "")
+        fault = _TOO_DEEP if isinstance(error, RecursionError) else _in_json_terms(str(error))
         raise Refusal(400, f"The body is not a request of the Messages API: {fault}.") from None
     return fields
+
+
+def _in_json_terms(fault: str) -> str:
+    """msgspec names Python's types."""
+    mismatch, at, path = fault.partition(" - at ")
+    if mismatch.startswith("Expected "):
+        mismatch = re.sub(r"\w+", lambda word: _JSON_NAMES.get(word[0], word[0]), mismatch)
+    return mismatch + at + path.replace("$.", "")
 
 
 def _check_size(fields: dict[str, Any]) -> None:

@@ -55,7 +55,7 @@ class Ending:
 async def finish(recorder: Recorder, ending: Ending, *, parked: bool = False) -> Result:
     state, stop = recorder.state, ending.stop
     recorder.clock.set_stopped("ended", True)
-    close_books(recorder)
+    close_books(recorder, EXPLANATIONS[stop.reason] if stop else None)
     if stop and stop.reason in LIMITS and not state.lacks_only_a_slice(stop.reason):
         message = f"Run {state.id} stopped because {EXPLANATIONS[stop.reason]}."
         scope: Literal["run", "tenant"] = "tenant" if stop.reason == "tenant" else "run"
@@ -142,6 +142,8 @@ def _status(state: RunState, ending: Ending) -> Status:
         return "completed"
     if ending.stop.reason == "approval":
         return "waiting"
+    if ending.stop.reason == "shutdown" and not state.settings.account:
+        return "parked"
     # One worker's being cancelled leaves the rest of the answer standing.
     if ending.stop.reason == "cancelled" and not (ending.reached and len(state.plan) > 1):
         return "cancelled"
