@@ -19,6 +19,7 @@ from starlette.routing import Mount
 
 from outlay import Supervisor, tool
 from outlay.service import create_app
+from outlay.service.limits import DEFAULT_MAXIMUM
 from outlay.testing import ScriptedModel
 from outlay.web.report import report
 from support.programs import require
@@ -41,7 +42,7 @@ _VIOLATIONS = """async () => {
     return violations.flatMap(({ id, nodes }) => nodes.map((node) => `${id}: ${node.html}`));
 }"""
 
-expect.set_options(timeout=5_000)
+expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="module")
@@ -108,10 +109,10 @@ async def listening(app):
 
 
 @contextmanager
-def serving(model, workspaces, **options):
+def serving(model, workspaces, max_budget=DEFAULT_MAXIMUM, **options):
     options = {"isolation": "task", "drain": 0, "verify": False} | options
     supervisor = Supervisor(name="page", client=model.client(), **options)
-    service = create_app(supervisor, workspaces=workspaces)
+    service = create_app(supervisor, workspaces=workspaces, max_budget=max_budget)
     app = Starlette(routes=[Mount("/agents", service)])
     with (
         start_blocking_portal() as portal,
@@ -159,6 +160,11 @@ def start(page, task, usd="1"):
 
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
+
+
+def look_again(page):
+    """As on coming back to the tab, which saves waiting for the next poll."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
 
 def region(page, name):

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 import msgspec
 
 if TYPE_CHECKING:
+    from markdown_it.rules_block import StateBlock
     from markdown_it.token import Token
 
 LONGEST_PARSED = 200_000
-_DEEPEST = 40
+_DEEPEST, _MOST_BLOCKS = 40, 50_000
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 
 
@@ -21,8 +22,8 @@ class Node(msgspec.Struct, omit_defaults=True):
     start: int | None = None
 
 
-class _TooDeep(Exception):
-    pass
+class _TooMuch(Exception):
+    """A short text can stand for a vast tree: in ragged tables, or one long link used often."""
 
 
 def parsed(text: str) -> list[Node | str]:
@@ -33,9 +34,11 @@ def parsed(text: str) -> list[Node | str]:
         return [Node("pre", [text])]
     if len(text) <= LONGEST_PARSED:
         parser = MarkdownIt("js-default", {"html": False})
+        parser.block.ruler.before("table", "bound", _check_size)
         try:
-            return _Tree().of(parser.parse(text))
-        except (_TooDeep, RecursionError):
+            if len(blocks := parser.parse(text)) <= _MOST_BLOCKS:
+                return _Tree().of(blocks)
+        except (_TooMuch, RecursionError):
             pass
     return [Node("p", [text])]
 
@@ -44,6 +47,7 @@ class _Tree:
     def __init__(self) -> None:
         self._open = [Node("")]
         self._headings: list[str] = []
+        self._linked = 0
 
     def of(self, tokens: "list[Token]") -> list[Node | str]:
         for token in tokens:
@@ -59,8 +63,9 @@ class _Tree:
                 self.of(token.children or [])
             else:
                 siblings.append(self._leaf(token))
-            if len(self._open) > _DEEPEST:
-                raise _TooDeep
+            self._linked += len(str(token.attrs.get("href") or token.attrs.get("src") or ""))
+            if len(self._open) > _DEEPEST or self._linked > LONGEST_PARSED:
+                raise _TooMuch
         return self._open[0].children
 
     def _opened(self, token: "Token") -> Node:
@@ -90,6 +95,12 @@ class _Tree:
                     return label
                 return msgspec.structs.replace(_link(str(token.attrs["src"])), children=[label])
         return token.content
+
+
+def _check_size(state: "StateBlock", start: int, end: int, silent: bool) -> bool:
+    if len(state.tokens) > _MOST_BLOCKS:
+        raise _TooMuch
+    return False
 
 
 def _link(address: str) -> Node:

@@ -3,6 +3,7 @@
 import re
 import threading
 
+import pypdfium2
 import pytest
 from playwright.sync_api import expect
 
@@ -23,6 +24,7 @@ from support.page_rig import (
     assert_stayed_text,
     expect_status,
     fetch,
+    look_again,
     open_everything,
     open_report,
     press,
@@ -60,7 +62,8 @@ def test_a_run_is_started_watched_approved_and_answered(page, serve):
     page.get_by_label("Reason").fill("Only this once.")
     page.get_by_label("Reason").press("Enter")
     page.keyboard.press("Tab")
-    page.wait_for_event("requestfinished")
+    with page.expect_event("requestfinished"):
+        look_again(page)
     assert not [url for url in page.requested if "/approvals/" in url]
     page.keyboard.press("Enter")
 
@@ -248,6 +251,7 @@ def test_it_asks_for_a_token_and_rides_out_a_lost_connection(page, serve):
     page.route("**/view?*", lambda route: route.abort(), times=1)
     press(page, "Start run")
     expect(page.get_by_role("alert")).to_contain_text("Trying again")
+    look_again(page)
     expect_status(page, "completed")
     expect(page.get_by_role("alert")).to_have_count(0)
     assert len(site.do(site.supervisor.journal.runs)) == 1
@@ -338,6 +342,14 @@ def test_the_report_shows_a_whole_run_from_a_file(page, serve, tmp_path, monkeyp
     light = page.evaluate(background)
     page.emulate_media(color_scheme="dark")
     assert page.evaluate(background) != light
+
+    sheets = list(pypdfium2.PdfDocument(page.pdf()))
+    printed = " ".join(" ".join(each.get_textpage().get_text_range() for each in sheets).split())
+    assert " ".join(result.answer.split()[-5:]) in printed
+    assert "is in transit" in printed  # In a turn that was never opened.
+    timeline = next(each for each in sheets if "Timeline" in each.get_textpage().get_text_range())
+    pixels = {colour: n for n, colour in timeline.render().to_pil().getcolors(10**6)}
+    assert pixels[0x35, 0xA9, 0x8C] > 100  # The third worker's bars.
 
 
 def test_the_report_shows_agents_a_fallback_and_fees(page, serve, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from support.page_rig import (
     assert_fits,
     expect_status,
     fetch,
+    look_again,
     open_report,
     press,
     region,
@@ -51,7 +52,7 @@ def test_budgets_are_read_key_by_key_and_a_limit_says_what_to_do(page, serve):
     model = ScriptedModel(
         lambda r: Reply(calls=[("fetch", {"number": r.turn})], thinking=600) if r.may_call else None
     )
-    site = serve(model, tools=[fetch])
+    site = serve(model, tools=[fetch], max_budget=Budget(usd=0.15))
     site.open(page)
     page.get_by_label("Task").fill("Read on.")
     page.get_by_label("Plan it first").uncheck()
@@ -76,6 +77,7 @@ def test_budgets_are_read_key_by_key_and_a_limit_says_what_to_do(page, serve):
     retype(total, "0,05")
     press(page, "Resume")
     expect(page.locator(".resume output")).to_have_text("Give a total above $0.0500.")
+    assert_accessible(page)
     text = page.locator("body").inner_text().replace(page.locator(".markdown").inner_text(), "")
     assert {len(places) for places in re.findall(r"\$\d+\.?(\d*)", text)} == {4}
 
@@ -88,9 +90,13 @@ def test_budgets_are_read_key_by_key_and_a_limit_says_what_to_do(page, serve):
     press(page, "Resume")
     expect(page.locator(".resume output")).to_contain_text("must be raised")
     site.do(site.supervisor.tenants.set, "default", usd=5, per="day")
-    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    look_again(page)
     expect(stop).to_contain_text("so you can resume the run")
     expect(page.locator(".resume output")).to_be_empty()
+    press(page, "Resume")
+    expect(page.locator(".stop")).to_contain_text("$0.1500 is the most that this server allows")
+    press(page, "Resume")
+    expect(page.locator(".stop")).to_contain_text("ask whoever runs the server to allow more")
 
 
 def test_a_waiting_run_is_found_among_many_and_queues_once_approved(page, serve):
@@ -228,15 +234,9 @@ def test_a_crowded_timeline_can_be_read_walked_and_printed(page, serve, tmp_path
     cut = "all => all.filter((e) => !e.offsetWidth || e.scrollWidth > e.offsetWidth + 1).length"
     for width in (320, 390, 1280):
         page.set_viewport_size({"width": width, "height": 700})
-        assert page.locator(".worker-name, .pill, .figure:not(.count)").evaluate_all(cut) == 0
+        assert page.locator(".worker-name, .pill, .figure:not(.count), td").evaluate_all(cut) == 0
         assert_fits(page)
     assert_accessible(page)
-
-    page.emulate_media(media="print")
-    page.evaluate("dispatchEvent(new Event('beforeprint'))")
-    expect(page.locator("details:not([open])")).to_have_count(0)
-    expect(page.locator(".bar").first).to_have_css("print-color-adjust", "exact")
-    expect(page.locator(".markdown")).to_have_css("max-height", "none")
 
 
 def test_a_shutdown_an_expiry_and_a_cancel_are_named(page, serve, tmp_path):

@@ -21,7 +21,7 @@ export function planCard(run, reader) {
     "div.graph",
     {
       "data-flat": columns === 1,
-      "data-deep": columns > 3 || rows > 6,
+      "data-deep": columns > 3,
       "--columns": columns,
       "--gutter": columns > 1 ? GUTTER : 0,
     },
@@ -61,6 +61,7 @@ function route(from, to) {
 
 function node(worker, { column, row }, run, reader) {
   const after = worker.after.length ? `\nAfter ${worker.after.join(", ")}` : "";
+  const cost = h("span.figure", dollars(worker.spent.nano_usd));
   return h(
     "button.node",
     {
@@ -72,12 +73,8 @@ function node(worker, { column, row }, run, reader) {
       onclick: () => reader.reveal(placeOf({ worker })),
     },
     workerName(worker),
-    h("span.node-goal", firstWords(worker.goal, 120)),
-    h(
-      "span.node-pills",
-      workerPill(worker, run),
-      agentPill(worker),
-      h("span.figure", dollars(worker.spent.nano_usd)),
-    ),
+    after && h("span.node-after.muted", after.trim()),
+    h("span.node-line", h("span.node-goal", firstWords(worker.goal, 120)), cost),
+    h("span.node-pills", workerPill(worker, run), agentPill(worker)),
   );
 }

@@ -7,6 +7,7 @@ import { Files } from "./files.js";
 import { Reader } from "./reader.js";
 import { Run } from "./run.js";
 import { runView, titleOf } from "./run-view.js";
+import { wantedTotal } from "./stop.js";
 
 const POLLS_MS = { running: 500, queued: 500, otherwise: 2_000 };
 
@@ -37,7 +38,7 @@ export function runScreen(id, page) {
       } while (run.view.more);
       const { ending } = run;
       // The service knows how high a total may go.
-      if (ending?.shortfall && ending.advice === undefined) {
+      if (wantedTotal(run).length && ending.advice === undefined) {
         [ending.advice, changed] = [(await get(path)).advice, true];
       }
       loaded = true;

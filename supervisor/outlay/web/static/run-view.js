@@ -83,13 +83,15 @@ function totals(run) {
       h(
         "dd",
         h("b", show(used)),
-        h("span.muted", ` of ${show(limit)}`),
+        " ",
+        h("span.muted", `of ${show(limit)}`),
         meter(used, limit, held, unconfirmed),
         unconfirmed > 0 &&
           h(
             "span.split",
             h("span", `${show(used - unconfirmed)} confirmed`),
-            h("span.doubt", ` + ${show(unconfirmed)} unconfirmed`),
+            " ",
+            h("span.doubt", `+ ${show(unconfirmed)} unconfirmed`),
           ),
       ),
     );

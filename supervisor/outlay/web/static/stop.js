@@ -49,10 +49,10 @@ export function stopCard(run, controls) {
 
 /** The total that would probably finish a run that one of its own limits stopped. */
 export function wantedTotal({ ending, limit, seconds }) {
-  const { limit: name, more } = ending?.shortfall ?? {};
-  if (!name || name === "tenant") return [];
+  const name = ending?.stop_reason;
   const had = { ...limit, usd: limit.nano_usd / NANO, deadline: seconds }[name];
-  return [name, Number((had + more).toFixed(9))];
+  // A journal of format 1 has no estimate.
+  return had ? [name, Number((had + (ending.shortfall?.more ?? had)).toFixed(9))] : [];
 }
 
 /** The name and the value of that total, or of as much of it as the server allows. */

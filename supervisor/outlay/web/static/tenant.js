@@ -24,7 +24,8 @@ export function tenantSpend({ name, usd, per, spent_usd, held_usd, unconfirmed_u
     h("b", name),
     ` ${dollars(spent_usd * NANO)}`,
     h("span.muted", `${cap} ${per === "day" ? "today" : "this month"}`),
-    unconfirmed_usd > 0 && h("span.doubt", ` (${dollars(unconfirmed_usd * NANO)} unconfirmed)`),
+    " ",
+    unconfirmed_usd > 0 && h("span.doubt", `(${dollars(unconfirmed_usd * NANO)} unconfirmed)`),
     cap && meter(spent_usd, usd, held_usd, unconfirmed_usd),
   );
 }

@@ -35,7 +35,8 @@ export function usageScreen(address, { refresh }) {
         name: row.model ?? NOT_MODELS[row.kind],
       }));
       const save = () => download(`${path}&format=csv`, `outlay-usage-${days.at(-1)}.csv`);
-      const actions = h("div.filters", chooser, form("save", {}, save, h("button", "Download CSV")));
+      const saving = form("save", {}, save, h("button", "Download CSV"));
+      const actions = h("div.filters", chooser, saving);
       drawn = h("main.usage", h("header.heading", h("h1", "Usage"), actions), bill(rows, days));
       return { changed: true, wait: USAGE_POLL_MS };
     },
