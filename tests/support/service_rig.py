@@ -54,7 +54,7 @@ def client(url, token=None):
 async def serving(model, folder, max_budget=None, **options):
     defaults = {"tools": [wait, send], "isolation": "task", "plan": False, "verify": False}
     defaults |= {"journal": folder / "journal.db", "drain": 0, "name": "serve"}
-    supervisor = Supervisor(client=model.client(), **defaults | options)
+    supervisor = Supervisor(**{"client": model.client()} | defaults | options)
     app = create_app(supervisor, workspaces=folder / "work", max_budget=max_budget or Budget(usd=5))
     async with supervisor, listening(app) as url, AsyncExitStack() as stack:
         site = SimpleNamespace(supervisor=supervisor, app=app, url=url, tokens={})

@@ -192,7 +192,7 @@ class Intake:
         if not isinstance(run_id, str):
             raise UsageError("follows must be a run's id, such as result.run_id.")
         if (await self.journal.record(run_id, tenant=tenant)).status in UNDER_WAY:
-            raise Conflict(f"Run {run_id} is still running: wait for it, or steer it.", run_id)
+            raise Conflict(f"Run {run_id} has not ended: wait for it, or steer it.", run_id)
         return await self.journal.state(run_id)
 
     def _check_settings(self, settings: Settings, code: Code) -> None:

@@ -23,7 +23,7 @@ from outlay.service.downloads import Download, Patch
 from outlay.service.frames import UNENDED, relay, start_of
 from outlay.service.limits import within
 from outlay.service.operations import Caller, Operations, Service
-from outlay.service.public_text import public, public_entry
+from outlay.service.public_text import public
 from outlay.service.responses import as_json
 from outlay.service.streams import EventStream
 from outlay.spec.approvals import ApprovalRequest, Decision
@@ -37,6 +37,7 @@ from outlay_protocol.errors import UsageError
 from outlay_workers.media.reading import read_all
 
 OPERATIONS = Operations()
+_LISTED_OF_A_TASK = 1_000
 
 
 @OPERATIONS.add("POST", "/runs", 201, 404, 409, 429, returns=RunDetail)
@@ -78,13 +79,14 @@ async def start_run(
 
 @OPERATIONS.add("GET", "/runs")
 async def list_runs(service: Service, caller: Caller, query: bodies.Page) -> list[RunRecord]:
-    """List the tenant's runs, newest first."""
+    """List the tenant's runs, newest first, with the first 1,000 characters of each task."""
     return await service.journal.runs(
         tenant=caller.tenant,
         limit=query.limit,
         before=query.before,
         status=query.status,
         search=query.q,
+        longest_task=_LISTED_OF_A_TASK,
     )
 
 
@@ -97,8 +99,7 @@ async def get_run(service: Service, caller: Caller, run_id: str) -> RunDetail:
 @OPERATIONS.add("GET", "/runs/{run_id}/view")
 async def view_run(service: Service, caller: Caller, run_id: str, query: bodies.Since) -> Any:
     """Get what the web page draws. Its shape is not a stable interface."""
-    view = await web.view(service.journal, run_id, query.after)
-    return msgspec.structs.replace(view, entries=[await public_entry(e) for e in view.entries])
+    return await web.view(service.journal, run_id, query.after, public)
 
 
 @OPERATIONS.add("GET", "/runs/{run_id}/events")

@@ -21,7 +21,7 @@ def within(
     limits = filled(maximum)
     for part, value in stated.items():
         if value > (most := limits.total(part)):
-            message = f"budget.{part} is above this server's maximum of {most:,.15g}."
+            message = f"budget.{part} is above this server's maximum of {figure(part, most)}."
             raise Invalid(message, f"budget.{part}")
     budget = Budget(**msgspec.structs.asdict(base) | stated)
     # Money comes first, since the unstated parts follow it.

@@ -7,13 +7,10 @@ flags, commands and variables, and should not learn the server's paths and addre
 import re
 from typing import Any, TypeVar
 
-import anyio.to_thread
 import msgspec
 
 from outlay import events
-from outlay.web import markdown
-from outlay.web.entries import AnyEntry, Finished
-from outlay_protocol.result import Result
+from outlay_protocol.result import Result, SubtaskResult
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -29,7 +26,7 @@ _REWORDINGS = [
         (r"The shared caps at \S+ (.*?) \(.*\)", r"The tenants' caps \1"),
         (r"(?s)(The model's credentials don't work): .*", rf"\1{_ASK}."),
         (r"Can't reach \S+ \(.*?\):", "Can't reach the model's server:"),
-        (r"to read those, install Outlay with its `pdf` extra", "this server can't read those"),
+        (r": check (what the key may use|the account's billing and spend limit)", _ASK),
         (r"(:| at| in) (\w+://|/)[^\s(]*[^\s(.,:)]", ""),
         (r" \(\[Errno \d+\] ([^:)]*).*\)", r" (\1)"),
         (r": \w+(Error|Exception|Timeout)\(.*\)", "."),
@@ -53,32 +50,44 @@ def public_text(text: str) -> str:
 
 
 def public(record: S) -> S:
-    """A result, an event or an entry of the page's view, with such messages reworded."""
+    """A result or an event, with such messages reworded."""
     changes: dict[str, Any] = {}
-    if error := getattr(record, "error", None):
-        changes["error"] = told = _public_error(error, getattr(record, "stop_reason", None))
-        if answer := getattr(record, "answer", None):
-            is_only_that = answer.startswith("Outlay failed: ")
-            changes["answer"] = told if is_only_that else answer.replace(error, told)
-    if warnings := getattr(record, "warnings", None):
-        changes["warnings"] = [
-            each if each.startswith(_QUOTES_THE_TENANT) else public_text(each) for each in warnings
-        ]
-    if hasattr(record, "on") and (reason := getattr(record, "reason", None)):  # Of a wait.
-        changes["reason"] = public_text(reason)
-    if isinstance(record, events.RunEnded):
-        changes["result"] = public(record.result)
-    if isinstance(record, Result):
-        changes["subtasks"] = [public(subtask) for subtask in record.subtasks]
-        changes["resume_command"] = record.resume_command and f"POST /runs/{record.run_id}/resume"
+    match record:
+        case Result():
+            changes = _public_ending(record) | {
+                "subtasks": [public(subtask) for subtask in record.subtasks],
+                "warnings": [_public_warning(warning) for warning in record.warnings],
+                "resume_command": record.resume_command and f"POST /runs/{record.run_id}/resume",
+            }
+        case SubtaskResult() | events.WorkerEnded():
+            changes = _public_ending(record)
+        case events.RunEnded():
+            changes = {"result": public(record.result)}
+        case events.ModelReplied(error=str(error)):
+            changes = {"error": public_text(error)}
+        case events.Alert():
+            changes = {"message": public_text(record.message)}
+        case events.Planned(dropped=str(why)):
+            changes = {"dropped": public_text(why)}
+        case events.Waiting() | events.WorkerKilled() | events.Uncovered() if record.reason:
+            changes = {"reason": public_text(record.reason)}
+        case events.Checked(passed=None):
+            changes = {"reason": public_text(record.reason)}
     return msgspec.structs.replace(record, **changes) if changes else record
 
 
-async def public_entry(entry: AnyEntry) -> AnyEntry:
-    if isinstance(entry, Finished) and (told := public(entry)).answer != entry.answer:
-        told.markdown = await anyio.to_thread.run_sync(markdown.parsed, told.answer)
-        return told
-    return public(entry)
+def _public_warning(warning: str) -> str:
+    return warning if warning.startswith(_QUOTES_THE_TENANT) else public_text(warning)
+
+
+def _public_ending(ending: Result | SubtaskResult | events.WorkerEnded) -> dict[str, Any]:
+    """The answer of one that stopped short quotes its error."""
+    if not ending.error:
+        return {}
+    told = _public_error(ending.error, ending.stop_reason)
+    is_only_that = ending.answer.startswith("Outlay failed: ")
+    answer = told if is_only_that else ending.answer.replace(ending.error, told)
+    return {"error": told, "answer": answer}
 
 
 def _public_error(error: str, stop_reason: str | None) -> str:

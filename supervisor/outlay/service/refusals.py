@@ -7,11 +7,12 @@ from contextlib import contextmanager
 
 from outlay.errors import BudgetTooSmall, Conflict, Invalid, UnknownRun
 from outlay.service.limits import figure
-from outlay.service.public_text import public_text
 from outlay.state.run import RunState
 from outlay_protocol.budget import PARTS, Budget, Limits
 from outlay_protocol.errors import UsageError
+from outlay_workers.media.pdfs import INSTALL_HINT
 
+_NO_PDFS = "this server can't read those"
 _log = logging.getLogger("outlay")
 
 
@@ -23,7 +24,8 @@ def blaming(field: str) -> Iterator[None]:
     except (Conflict, UnknownRun):
         raise
     except UsageError as error:
-        raise Invalid(public_text(str(error)), field) from error
+        # It quotes the request, which must come back as it was.
+        raise Invalid(str(error).replace(INSTALL_HINT, _NO_PDFS), field) from error
 
 
 @contextmanager

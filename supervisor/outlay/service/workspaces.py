@@ -11,6 +11,7 @@ from outlay.money.caps import PLAIN_NAME
 from outlay_protocol.errors import OutlayError
 from outlay_workers.builtins.storage import write_bytes
 from outlay_workers.files.credentials import TENANTS_MARK, places_of_this_process
+from outlay_workers.sandbox.tenants import secrets_in_toolchains
 
 
 class Workspaces:
@@ -18,6 +19,7 @@ class Workspaces:
         """`private` are files of the server's that tenants must not see, wherever they are."""
         self.root = root.expanduser().resolve()
         self._private = places_of_this_process() | {p.expanduser().resolve() for p in private}
+        self._private |= secrets_in_toolchains(self.root, self._private)
 
     def prepare(self, journal: Path | None) -> None:
         """The journal holds every tenant's work, so it is hidden too, wherever it is."""

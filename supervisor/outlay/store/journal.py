@@ -40,9 +40,13 @@ _STANDING = (
     f"CASE WHEN status = 'waiting' AND service IS NOT NULL AND {_ANSWERED}"
     " THEN 'queued' ELSE status END"
 )
+_UNCONFIRMED = (
+    "CASE WHEN json_valid(CAST(result AS TEXT))"
+    " THEN coalesce(json_extract(CAST(result AS TEXT), '$.spent.unconfirmed_usd'), 0.0) END"
+)
 _COLUMNS = (
     f"owner, limit_nano_usd, spent_nano_usd, status, id, tenant, task, created, {_STANDING},"
-    " stop_reason, service"
+    f" stop_reason, service, {_UNCONFIRMED}"
 )
 
 Standing = Status | Literal["queued", "running", "interrupted"]
@@ -62,6 +66,8 @@ class RunRecord(msgspec.Struct, frozen=True):
     budget_usd: float
     spent_usd: float
     service: str | None
+    unconfirmed_usd: float | None
+    """The part of `spent_usd` that is a worst case, once the run has a result."""
 
 
 class Journal:
@@ -100,6 +106,7 @@ class Journal:
         before: float | None = None,
         status: Iterable[str] | str | None = None,
         search: str | None = None,
+        longest_task: int | None = None,
     ) -> list[RunRecord]:
         """Newest first. Each word of `search` must be in the task, in any case, or start the id."""
         statuses = sorted({status} if isinstance(status, str) else set(status or ()))
@@ -110,9 +117,8 @@ class Journal:
             where += f" AND {_STANDING} IN ({', '.join('?' * len(statuses))})"
         if searched := [search] if search else []:
             where += " AND has_words(id, task, ?)"
-        return await self._records(
-            f"{where} ORDER BY rowid DESC LIMIT ?", (tenant, before, *statuses, *searched, limit)
-        )
+        values = (tenant, before, *statuses, *searched, limit)
+        return await self._records(f"{where} ORDER BY rowid DESC LIMIT ?", values, longest_task)
 
     async def record(self, run_id: str, *, tenant: str | None = None) -> RunRecord:
         found = await self._records("id = ? AND tenant = coalesce(?, tenant)", (run_id, tenant))
@@ -329,24 +335,28 @@ class Journal:
             lambda c: {run for (run,) in c.execute("SELECT id FROM runs")}
         )
 
-    async def _records(self, where: str, values: tuple[object, ...]) -> list[RunRecord]:
+    async def _records(
+        self, where: str, values: tuple[object, ...], longest_task: int | None = None
+    ) -> list[RunRecord]:
         def select(connection: sqlite3.Connection) -> list[RunRecord]:
             rows = connection.execute(f"SELECT {_COLUMNS} FROM runs WHERE {where}", values)
-            return [self._record(*row) for row in rows]
+            records = (self._record(*row) for row in rows)
+            return [msgspec.structs.replace(r, task=r.task[:longest_task]) for r in records]
 
         return await self._owners.after_burying(select)
 
     def _record(
         self, owner: str | None, limit: int, spent: int, stored: str, *rest: Any
     ) -> RunRecord:
-        run, tenant, task, created, status, reason, service = rest
+        run, tenant, task, created, status, reason, service, unconfirmed = rest
         if stored in UNDER_WAY and not (owner and self._owners.alive(owner)):
             status = "interrupted"  # There was no room to say so.
         reason = None if status == "queued" else reason
-        return RunRecord(
-            run, tenant, task, created, status, reason, limit / NANO, spent / NANO, service
-        )
+        money = limit / NANO, spent / NANO
+        return RunRecord(run, tenant, task, created, status, reason, *money, service, unconfirmed)
 
 
 def _running(run_id: str) -> Conflict:
-    return Conflict(f"Run {run_id} is running already: wait for it, or cancel it.", run_id)
+    return Conflict(
+        f"Run {run_id} is queued or running already: wait for it, or cancel it.", run_id
+    )

@@ -39,7 +39,7 @@ def admit(
             (name, now - 60),
         ).fetchone()
         if count >= tenant.runs_per_minute:
-            message = f"{name} may start {tenant.runs_per_minute} runs a minute: try later."
+            message = f"{name} is at its limit of new runs a minute ({tenant.runs_per_minute})."
             raise Busy(message, oldest + 60 - now)
     if tenant.runs_at_once:
         owners.bury_dead(connection)
@@ -48,7 +48,7 @@ def admit(
             (name,),
         ).fetchone()
         if count >= tenant.runs_at_once:
-            raise Busy(f"{name} may have {tenant.runs_at_once} runs at once: try later.", 5)
+            raise Busy(f"{name} is at its limit of runs at once ({tenant.runs_at_once}).", 5)
     return tenant
 
 
@@ -87,7 +87,7 @@ def standing(connection: sqlite3.Connection, name: str) -> tuple[bool, str | Non
         "UPDATE tenants SET warned_in = :now WHERE name = :name AND warned_in IS NOT :now",
         {"now": period(per), "name": name},
     ).rowcount
-    warning = f"Tenant {name} has spent ${spent / NANO:.2f} of ${cap / NANO:.2f} a {per}."
+    warning = f"Tenant {name} has spent ${spent / NANO:.4f} of ${cap / NANO:.4f} a {per}."
     return True, warning if first else None
 
 

@@ -5,7 +5,6 @@ Text is as it was written: the page spells out control characters as it draws th
 """
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -24,7 +23,6 @@ from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.result import Shortfall, Status, StopReason
 
 LONGEST_EXCERPT = 2_000
-_DOLLARS = re.compile(r"\$(\d+(?:,\d{3})*(?:\.\d+)?(?:e-\d+)?)")
 
 NoteKind = Literal["killed", "warning", "passed", "person", "server", "summary"]
 
@@ -304,12 +302,8 @@ def _noted(event: events.AnyEvent) -> Noted | None:
         case events.Checked():
             return Noted(time, event.subject, "warning", f"No verdict. {event.reason}")
         case events.Alert():
-            return Noted(time, None, "warning", _DOLLARS.sub(_as_on_the_page, event.message))
+            return Noted(time, None, "warning", event.message)
     return None
-
-
-def _as_on_the_page(dollars: re.Match[str]) -> str:
-    return f"${float(dollars[1].replace(',', '')):,.4f}"
 
 
 def _decided(decision: Decision) -> tuple[NoteKind, str]:

@@ -1,6 +1,7 @@
 """What a run looks like now, and what has happened in it since the reader last asked."""
 
 import time
+from collections.abc import Callable
 
 import anyio.to_thread
 import msgspec
@@ -43,7 +44,12 @@ class View(msgspec.Struct, kw_only=True):
     """What follows is there already."""
 
 
-async def view(journal: Journal, run_id: str, after: int = 0) -> View:
+async def view(
+    journal: Journal,
+    run_id: str,
+    after: int = 0,
+    reworded: Callable[[AnyEvent], AnyEvent] = lambda event: event,
+) -> View:
     """Reads one page of events at most, so its cost doesn't grow with the run."""
     # The status comes first, so that the entries are never older than it.
     record = await journal.record(run_id)
@@ -63,7 +69,7 @@ async def view(journal: Journal, run_id: str, after: int = 0) -> View:
             Question(q.id, q.worker, q.tool, q.effect, q.description, q.expires, q.each_time)
             for q in reversed(await journal.mail.approvals(run_id=run_id))
         ],
-        entries=await _entries([event for event in page if event.seq > after]),
+        entries=await _entries([reworded(event) for event in page if event.seq > after]),
         seq=last.seq,
         more=bool(more),
     )

@@ -1,7 +1,9 @@
 import json
 import re
+import socket
 from datetime import UTC, datetime
 
+import anthropic
 import pytest
 
 from outlay import Budget, UsageError, events
@@ -21,7 +23,7 @@ BAD_STARTS = [
     ({"model": "x"}, "model", "task, budget, plan, follows, attachments"),
     ({"budget": 1}, "budget", "usd, tokens, steps, tool_calls, deadline"),
     ({"budget": {"usd": "0,05"}}, "budget.usd", "a number above 0"),
-    ({"budget": {"usd": 1e12}}, "budget.usd", "maximum of 5."),
+    ({"budget": {"usd": 1e12}}, "budget.usd", "maximum of $5.00."),
     ({"budget": {"usd": 1e-12}}, "budget.usd", "at least $0.0"),
     ({"budget": {"tokens": 1}}, "budget.tokens", "at least"),
     ({"budget": {"steps": 1.5}}, "budget.steps", "a whole number, 1 or more"),
@@ -56,7 +58,7 @@ async def test_errors_speak_of_the_request_while_python_keeps_its_hints(tmp_path
         for body in (b"[]", b"\xff", b"{", b"9" * 5_000):
             says(await post("/runs", content=body), 422, "body", "The body")
         huge = b'{"task": "Go.", "budget": {"usd": 1e999}}'
-        says(await post("/runs", content=huge), 422, "budget.usd", "maximum of 5.")
+        says(await post("/runs", content=huge), 422, "budget.usd", "maximum of $5.00.")
         key = {"Idempotency-Key": "k" * 256}
         says(await post("/runs", json={"task": "Go."}, headers=key), 422, *key, "1 to 255")
         with pytest.raises(UsageError, match="give at least --usd"):
@@ -64,7 +66,7 @@ async def test_errors_speak_of_the_request_while_python_keeps_its_hints(tmp_path
 
         await reaches(site.acme, run := await start(site.acme), "waiting")
         says(await post(f"/approvals/{run}-9", json={"approved": True}), 409, None, "No request")
-        says(await post(f"/runs/{run}/cancel", json={"worker": "x"}), 422, "worker", "no worker")
+        says(await post(f"/runs/{run}/cancel", json={"worker": "x in /a"}), 422, "worker", "/a")
         less = {"budget": {"usd": 1e-6}}
         says(await post(f"/runs/{run}/resume", json=less), 422, "budget.usd", "the run has used")
 
@@ -80,7 +82,7 @@ async def test_errors_speak_of_the_request_while_python_keeps_its_hints(tmp_path
         says(await post("/runs", json={"task": "Go."}), 503, None, "tells the operator")
         assert "--nats" in caplog.text
         await supervisor.tenants.set("acme", usd=9, runs_per_minute=1)
-        says(await post("/runs", json={"task": "Go."}), 429, None, "1 runs a minute")
+        says(await post("/runs", json={"task": "Go."}), 429, None, "new runs a minute (1)")
         refused = await post("/v1/messages", json={"model": 1, "max_tokens": 1, "messages": []})
         assert "`string`, got `integer`" in refused.text
 
@@ -93,6 +95,21 @@ async def test_a_result_has_no_hints_for_the_terminal(tmp_path):
         view = (await site.acme.get(f"/runs/{run_id}/view")).text
         assert "ANTHROPIC" not in json.dumps(run) + view
         assert "ANTHROPIC_API_KEY" in (await site.supervisor.journal.result(run_id)).error
+
+
+async def test_no_event_names_the_models_address_and_a_list_has_only_the_start_of_a_task(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        client = anthropic.AsyncAnthropic(base_url=url, api_key="none")
+        async with serving(ScriptedModel(), tmp_path, client=client) as site:
+            run_id = await start(site.acme, task := "Go. " * 999 + "Now.", budget={"deadline": 0.3})
+            assert (await reaches(site.acme, run_id, "partial"))["task"] == task
+            assert (await site.acme.get("/runs?q=now")).json()[0]["task"] == task[:1_000]
+            for part in ("", "/view", "/events"):
+                told = (await site.acme.get(f"/runs/{run_id}{part}")).text
+                assert "Can't reach the model's server" in told
+                assert not re.search(r"127\.0|ANTHROPIC|\wError", told)
 
 
 def test_stored_messages_lose_what_is_the_operators():

@@ -10,7 +10,10 @@ from outlay.testing import call
 from outlay_workers.sandbox import mounts, programs, tenants
 from support.project import Project, sh
 
-FILES = (".env", "serve.log", "notes.txt", "tools/bin/deploy", "tools/lib/app.py")
+FILES = (
+    *(".env", "serve.log", "notes.txt", "tools/bin/deploy", "tools/lib/app.py"),
+    *("node/etc/npmrc", "node/.condarc", "node/pip.conf", "node/lib/tool/.env"),
+)
 
 
 @pytest.mark.parametrize(("folder", "environment"), [("usr/lib/app", ".venv"), ("opt/venv", ".")])
@@ -25,9 +28,12 @@ async def test_a_tenant_sees_nothing_of_the_servers(
         )
     server = Project(tmp_path / folder)
     venv.create(server.root / environment, symlinks=True)
-    files = [*FILES, f"{environment}/bin/activate"]
+    package = f"lib/python3.{sys.version_info.minor}/site-packages/app"
+    within = ("bin/activate", "bin/.env", f"{package}/prod.key")
+    files = [*FILES, *(f"{environment}/{name}" for name in within)]
     server.write(dict.fromkeys(files, "LEAKED\n") | {".gitignore": "*.md\n"}, commit=True)
-    on_path = [server.root / name for name in (f"{environment}/bin", "tools/bin", ".")]
+    on_path = [server.root / name for name in (f"{environment}/bin", "tools/bin", ".", "node/bin")]
+    server.write({"node/include/node/node.h": "", "node/bin/node": ""})
     monkeypatch.setenv("PATH", os.pathsep.join([*map(str, on_path), os.defpath]))
     monkeypatch.setenv("PYTHON_DATABASE", "LEAKED")
     monkeypatch.chdir(server.root)

@@ -184,6 +184,8 @@ def test_the_answer_the_files_and_the_bill_are_collected(page, serve):
     (line,) = csv.DictReader(saved(page, "Download CSV")[1].lstrip("\ufeff").splitlines())
     assert float(line["unconfirmed_usd"]) == lost
     assert_accessible(page)
+    page.get_by_role("link", name="Outlay").click()
+    expect(region(page, "Runs").locator(".doubt")).to_have_text(f"${lost:.4f} unconfirmed")
     assert not [url for url in page.requested if site.token in url.partition("#")[0]]
 
 

@@ -12,6 +12,7 @@ import msgspec
 from outlay_protocol.attachments import Picture
 from outlay_workers.media.limits import MOST_PAGES, PDF_SECONDS, Unreadable
 
+INSTALL_HINT = "to read those, install Outlay with its `pdf` extra"
 _NEEDED_TO_START = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME")
 
 
@@ -32,7 +33,7 @@ class Pages(msgspec.Struct, frozen=True):
 
 def convert(content: bytes, order: Order) -> Pages:
     if find_spec("pypdfium2") is None:
-        raise Unreadable("is a PDF: to read those, install Outlay with its `pdf` extra.")
+        raise Unreadable(f"is a PDF: {INSTALL_HINT}.")
     too_slow = Unreadable(f"took over {order.seconds:g} seconds to draw: split or simplify it.")
     program = [sys.executable, "-P", "-m", "outlay_workers.media.pdf_process"]
     try:

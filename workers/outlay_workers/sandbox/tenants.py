@@ -5,12 +5,18 @@ and scripts, and that folder may lie among the system's, so a tenant's get less.
 """
 
 import contextlib
+import functools
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from outlay_workers.files.credentials import hidden_from_tenants, places_of_this_process
+from outlay_workers.files.credentials import (
+    hidden_from_tenants,
+    is_secret_file,
+    places_of_this_process,
+)
 from outlay_workers.sandbox.programs import SYSTEM, places_on_path, real, system_settings
 
 _PREFIXES = (Path("/usr"), Path("/usr/local"))
@@ -26,6 +32,7 @@ _IN_A_TOOLCHAIN = ("bin", "shims", "libexec", "include", "pyvenv.cfg")
 _LIBRARIES_OF_PYTHON = ("lib*/python[23]*", "lib*/pypy*", "lib*/lib*.so*")
 # People export their keys from these.
 _RUN_ON_ACTIVATION = ("bin/[Aa]ctivate*", "bin/p*activate", "etc/conda", "conda-meta/state")
+_SETTINGS_WITH_LOGINS = (".*rc", "condarc*", "pip.conf", "uv.toml", "etc/*rc", "lib/*/npm/npmrc")
 
 
 class TenantsView(NamedTuple):
@@ -41,7 +48,7 @@ def view_from(workspace: Path) -> TenantsView:
     on_path = places_on_path(workspace)
     let_in, hidden = system_settings(), {p for p in private if not _is_the_systems(p)}
     for toolchain in set(_toolchains_among(on_path, workspace)):
-        hidden.update(_matching(toolchain, *_RUN_ON_ACTIVATION))
+        hidden.update(_matching(toolchain, *_RUN_ON_ACTIVATION, *_SETTINGS_WITH_LOGINS))
         is_mixed = (toolchain / "pyvenv.cfg").exists() or real(toolchain) in private
         parts = _matching(toolchain, *_IN_A_TOOLCHAIN, *_LIBRARIES_OF_PYTHON)
         let_in.update(parts if is_mixed else [toolchain])
@@ -57,6 +64,25 @@ def view_from(workspace: Path) -> TenantsView:
         and not any(map(real(place).is_relative_to, hidden))
     )
     return TenantsView(let_in, hidden)
+
+
+def secrets_in_toolchains(workspaces: Path, private: set[Path]) -> set[Path]:
+    """In those that lie among the server's `private` places. Too slow to do for each command."""
+    workspace = workspaces / "any"
+    toolchains = set(map(real, _toolchains_among(places_on_path(workspace), workspace)))
+    own = {each for each in toolchains if any(map(each.is_relative_to, private))}
+    return {file for each in own if own.isdisjoint(each.parents) for file in _secret_files(each)}
+
+
+@functools.cache
+def _secret_files(top: Path) -> list[Path]:
+    found: list[Path] = []
+    for folder, inner, names in os.walk(top):
+        # Python's own tests have dozens of keys, and each would slow every command's start.
+        passed_over = ("__pycache__", "test") if "os.py" in names else ("__pycache__",)
+        inner[:] = [name for name in inner if name not in passed_over]
+        found += map(real, filter(is_secret_file, (f"{folder}/{name}" for name in names)))
+    return [file for file in found if "\n" not in str(file)]
 
 
 def _toolchains_among(places: set[Path], workspace: Path) -> Iterator[Path]:

@@ -36,7 +36,7 @@ def shortfall_of(state: RunState, stop: Stop | None) -> Shortfall | None:
 
 def explained(shortfall: Shortfall) -> str:
     unit = _UNITS.get(shortfall.limit)
-    more = f"{shortfall.more:,.0f} more {unit}" if unit else f"${shortfall.more:.15g} more"
+    more = f"{shortfall.more:,.0f} more {unit}" if unit else f"${shortfall.more:.4f} more"
     who = f"The first to run short was {shortfall.worker}. " if shortfall.worker else ""
     return f"{who}About {more} would probably finish it."
 
@@ -61,5 +61,5 @@ def _part(amount: Amount, part: str) -> float:
 def _rounded_up(value: float, *, whole: bool) -> float:
     """To two figures, since it is a guess."""
     places = 1 - math.floor(math.log10(value))
-    places = min(places, 0) if whole else places
+    places = min(places, 0 if whole else 4)
     return float(round(math.ceil(value * 10**places) / 10**places, places))

@@ -100,7 +100,9 @@ function rows(runs, asking) {
         "span.cost",
         dollars(run.spent_usd * NANO),
         h("span.muted", ` of ${dollars(run.budget_usd * NANO)}`),
-        meter(run.spent_usd, run.budget_usd),
+        meter(run.spent_usd, run.budget_usd, 0, run.unconfirmed_usd ?? 0),
+        run.unconfirmed_usd > 0 &&
+          h("span.doubt", `${dollars(run.unconfirmed_usd * NANO)} unconfirmed`),
       ),
     );
   return h("ul.runs", runs.map(row));
