@@ -1,6 +1,7 @@
 """The SDK client that the gateway uses, and what its errors prove."""
 
 import inspect
+import os
 from typing import Any
 
 import aiohttp
@@ -15,9 +16,11 @@ _CONNECTIONS = httpx2.Limits(max_connections=MOST_CONNECTIONS)
 
 
 def default_client(*, on_asyncio: bool) -> anthropic.AsyncAnthropic:
+    # aiohttp parses in C, and its pool doesn't slow down as calls in flight multiply. But the SDK
+    # can't send a login that is in the URL through it.
+    by_aiohttp = on_asyncio and "@" not in os.environ.get("ANTHROPIC_BASE_URL", "")
     try:
-        # aiohttp parses in C, and its pool doesn't slow down as calls in flight multiply.
-        http = anthropic.DefaultAioHttpClient(limits=_CONNECTIONS) if on_asyncio else None
+        http = anthropic.DefaultAioHttpClient(limits=_CONNECTIONS) if by_aiohttp else None
         client = anthropic.AsyncAnthropic(http_client=http)
     except anthropic.CredentialsError as error:
         raise UsageError(f"No credentials were found: set ANTHROPIC_API_KEY. ({error})") from error

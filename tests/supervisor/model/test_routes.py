@@ -36,7 +36,7 @@ ABOUT_THE_SDKS_RETRIES = {
 def both_ways(monkeypatch):
     """Sends one request by the direct route, and one through the SDK."""
 
-    async def send(answer):
+    async def send(answer, login=""):
         async def handle(request):
             headers = {name.lower(): value for name, value in request.headers.items()}
             assert len(headers) == len(request.headers), "a header came twice"
@@ -47,7 +47,8 @@ def both_ways(monkeypatch):
         app, heard, replies = web.Application(), [], [Reply(), Reply()]
         app.router.add_post("/{path:.*}", handle)
         async with Server(app) as server:
-            monkeypatch.setenv("ANTHROPIC_BASE_URL", str(server.make_url("/base")))
+            url = str(server.make_url("/base")).replace("//", f"//{login}")
+            monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
             async with default_client(on_asyncio=True) as given:
                 for client, reply in zip((None, given), replies, strict=True):
                     gateway = Gateway(client, Redactor(), on_asyncio=True)
@@ -69,6 +70,12 @@ async def test_the_requests_are_the_same(both_ways, monkeypatch, variable):
     assert sdk[1].keys() - direct[1].keys() <= {*ABOUT_THE_SDKS_RETRIES, "connection"}
     assert {name: sdk[1][name] for name in direct[1]} == direct[1]
     assert (direct[0], direct[1]["x-team"], direct[2]) == ("/base/v1/messages", "blue", b"{}")
+
+
+async def test_a_login_in_the_url_is_sent(both_ways):
+    heard, replies = await both_ways(lambda request: web.json_response(MESSAGE), "me:secret@")
+    assert [headers["authorization"] for _, headers, _ in heard] == ["Basic bWU6c2VjcmV0"] * 2
+    assert [reply.failure for reply in replies] == [None, None]
 
 
 def compressed(request):
