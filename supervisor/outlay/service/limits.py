@@ -1,6 +1,5 @@
 """Keeps the budget that a request asks for within the server's maximum."""
 
-import re
 from collections.abc import Callable
 
 import msgspec
@@ -34,5 +33,5 @@ def within(
 def figure(part: str, value: float) -> str:
     """An amount of one part of a budget, with its unit."""
     if part == "usd":
-        return "$" + re.sub(r"0{1,7}$", "", f"{value:,.9f}")
+        return f"${value:,.4f}"
     return f"{value:,.15g} {'seconds' if part == 'deadline' else part.replace('_', ' ')}"

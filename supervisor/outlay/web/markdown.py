@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 LONGEST_PARSED = 200_000
 _DEEPEST, _MOST_BLOCKS = 40, 50_000
+_LINE_BREAK = re.compile(r"\r\n?|\n")
+_SIGN = re.compile(r"[^\s|:>\\-]")
+"""What is no part of a table's frame."""
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 
 
@@ -23,7 +26,7 @@ class Node(msgspec.Struct, omit_defaults=True):
 
 
 class _TooMuch(Exception):
-    """A short text can stand for a vast tree: in ragged tables, or one long link used often."""
+    """A short text can stand for a vast tree, as in ragged tables."""
 
 
 def parsed(text: str) -> list[Node | str]:
@@ -33,11 +36,12 @@ def parsed(text: str) -> list[Node | str]:
     if _is_json(text):
         return [Node("pre", [text])]
     if len(text) <= LONGEST_PARSED:
-        parser = MarkdownIt("js-default", {"html": False})
+        # A reference is not drawn, so a footnote or a list of sources would vanish.
+        parser = MarkdownIt("js-default", {"html": False}).disable("reference")
         parser.block.ruler.before("table", "bound", _check_size)
         try:
             if len(blocks := parser.parse(text)) <= _MOST_BLOCKS:
-                return _Tree().of(blocks)
+                return _Tree().of(_with_tables_whole(blocks, _LINE_BREAK.split(text)))
         except (_TooMuch, RecursionError):
             pass
     return [Node("p", [text])]
@@ -47,7 +51,6 @@ class _Tree:
     def __init__(self) -> None:
         self._open = [Node("")]
         self._headings: list[str] = []
-        self._linked = 0
 
     def of(self, tokens: "list[Token]") -> list[Node | str]:
         for token in tokens:
@@ -63,8 +66,7 @@ class _Tree:
                 self.of(token.children or [])
             else:
                 siblings.append(self._leaf(token))
-            self._linked += len(str(token.attrs.get("href") or token.attrs.get("src") or ""))
-            if len(self._open) > _DEEPEST or self._linked > LONGEST_PARSED:
+            if len(self._open) > _DEEPEST:
                 raise _TooMuch
         return self._open[0].children
 
@@ -95,6 +97,23 @@ class _Tree:
                     return label
                 return msgspec.structs.replace(_link(str(token.attrs["src"])), children=[label])
         return token.content
+
+
+def _with_tables_whole(tokens: "list[Token]", lines: list[str]) -> "list[Token]":
+    """A table drops the cells that its heading lacks, such as the rest of `ls | wc`. One that would
+    is shown as it was written.
+    """
+    kept: list[Token] = []
+    for token in tokens:
+        kept.append(token)
+        if token.type == "table_open":
+            start, (first, end) = len(kept) - 1, token.map or (0, 0)
+        elif token.type == "table_close":
+            cells = "".join(each.content for each in kept[start:])
+            if len(_SIGN.findall(cells)) < len(_SIGN.findall("".join(lines[first:end]))):
+                source = "\n".join(lines[first:end])
+                kept[start:] = [token.copy(type="code_block", nesting=0, content=source)]
+    return kept
 
 
 def _check_size(state: "StateBlock", start: int, end: int, silent: bool) -> bool:

@@ -63,7 +63,9 @@ async def test_the_first_start_prints_a_token_and_a_stop_parks_runs_for_the_next
             token = re.search(rf"{first.url}/#token=(\S+)", first.out)[1]
             async with client(first.url, token) as http:
                 dear = await http.post("/runs", json={"task": "Go.", "budget": {"usd": 3}})
-                assert dear.json()["error"] == "budget.usd is above this server's maximum of $2.00."
+                assert (
+                    dear.json()["error"] == "budget.usd is above this server's maximum of $2.0000."
+                )
                 run_id = await start(http, plan=False)
                 async with http.stream("GET", f"/runs/{run_id}/events") as response:
                     await until_event(stream := frames(response), "model_called")

@@ -23,7 +23,7 @@ BAD_STARTS = [
     ({"model": "x"}, "model", "task, budget, plan, follows, attachments"),
     ({"budget": 1}, "budget", "usd, tokens, steps, tool_calls, deadline"),
     ({"budget": {"usd": "0,05"}}, "budget.usd", "a number above 0"),
-    ({"budget": {"usd": 1e12}}, "budget.usd", "maximum of $5.00."),
+    ({"budget": {"usd": 1e12}}, "budget.usd", "maximum of $5.0000."),
     ({"budget": {"usd": 1e-12}}, "budget.usd", "at least $0.0"),
     ({"budget": {"tokens": 1}}, "budget.tokens", "at least"),
     ({"budget": {"steps": 1.5}}, "budget.steps", "a whole number, 1 or more"),
@@ -58,7 +58,7 @@ async def test_errors_speak_of_the_request_while_python_keeps_its_hints(tmp_path
         for body in (b"[]", b"\xff", b"{", b"9" * 5_000):
             says(await post("/runs", content=body), 422, "body", "The body")
         huge = b'{"task": "Go.", "budget": {"usd": 1e999}}'
-        says(await post("/runs", content=huge), 422, "budget.usd", "maximum of $5.00.")
+        says(await post("/runs", content=huge), 422, "budget.usd", "maximum of $5.0000.")
         key = {"Idempotency-Key": "k" * 256}
         says(await post("/runs", json={"task": "Go."}, headers=key), 422, *key, "1 to 255")
         with pytest.raises(UsageError, match="give at least --usd"):

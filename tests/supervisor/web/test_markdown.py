@@ -12,13 +12,19 @@ RAGGED_TABLE = "|a" * 140 + "\n" + "|-" * 140 + "\n" + "a\n" * 140 + "\n"
     [
         ">" * 200 + " deep",
         "*a " * LONGEST_PARSED,
-        "[a] " * 200 + "\n\n[a]: http://127.0.0.1/" + "x" * 2_000,
         RAGGED_TABLE * 100,
     ],
-    ids=["deep", "long", "one link used often", "ragged tables"],
+    ids=["deep", "long", "ragged tables"],
 )
 def test_what_would_be_vast_or_cut_short_is_shown_as_written(text):
     assert parsed(text) == [Node("p", [text])]
+
+
+def test_no_words_are_dropped():
+    table = "| a | b |\n|---|:-:|\n| pipe | `ls | wc` |"
+    assert parsed(f"{table}\r\n\r\n[^1]: Note") == [Node("pre", [table]), Node("p", ["[^1]: Note"])]
+    (quote,) = parsed("> | a | b |\n> |---|:-:|\n> | `ls \\| wc` |")
+    assert [node.tag for node in quote.children] == ["table"]
 
 
 def test_json_stays_exact_headings_skip_no_level_and_links_do_not_nest():

@@ -205,7 +205,7 @@ def test_a_run_is_steered_cancelled_and_resumed_with_more_money(page, serve):
     press(page, "Cancel anyway")
     expect_status(page, "cancelled")
     lost = f"${site.do(run.result).spent.unconfirmed_usd:.4f}"
-    assert f"as unconfirmed. That is {lost} now." in held
+    assert f"as unconfirmed. That is up to {lost} now." in held
     for shown in (".totals .split", ".tenant", ".turns > details > summary"):
         expect(page.locator(shown)).to_contain_text(f"{lost} unconfirmed")
     expect(page.locator("path.unconfirmed")).to_have_count(1)
@@ -236,7 +236,7 @@ def test_it_asks_for_a_token_and_rides_out_a_lost_connection(page, serve):
     expect(page.get_by_role("alert")).to_have_text("That token was not accepted.")
     expect(region(page, "Sign in")).to_contain_text("outlay token create")
     assert_accessible(page)
-    page.get_by_label("Token").fill(f" {site.url}#token={site.token} ")
+    page.get_by_label("Token").fill(f" <{site.url}#token={site.token}>. ")
     expect(page.get_by_role("alert")).to_have_count(0)
     press(page, "Sign in")
     expect(page.locator(".tenant")).to_contain_text("of $25.0000 today")

@@ -60,11 +60,15 @@ def test_budgets_are_read_key_by_key_and_a_limit_says_what_to_do(page, serve):
         "1,000": "write 1000 or 1",
         "1.000,5": "such as",
         "5e2": "such as",
+        "01,000": "two ways",
     }.items():
         retype(page.get_by_label("Budget"), typed)
         expect(page.locator(".start output")).to_be_empty()
         page.keyboard.press("Enter")
         expect(page.locator(".start output")).to_contain_text(message)
+    page.get_by_label("Budget").fill("9" * 400)
+    page.keyboard.press("Enter")
+    expect(page.locator(".start output")).to_contain_text("such as")
     retype(page.get_by_label("Budget"), "0,05")
     page.keyboard.press("Enter")
 
@@ -143,8 +147,10 @@ def test_a_waiting_run_is_found_among_many_and_queues_once_approved(page, serve)
     press(page, "Approve")
     expect_status(page, "queued")
     expect(region(page, "Needs approval")).to_have_count(0)
+    page.get_by_label("Instruction").fill("Half a thought")
     gate.passes.release()
     expect_status(page, "completed")
+    expect(page.get_by_text("before you sent this: Half a thought")).to_be_visible()
 
 
 def test_the_answer_the_files_and_the_bill_are_collected(page, serve):

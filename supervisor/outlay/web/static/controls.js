@@ -3,7 +3,7 @@
 import { post } from "./api.js";
 import { h } from "./dom.js";
 import { dollars } from "./format.js";
-import { field, form } from "./forms.js";
+import { field, form, typedIn } from "./forms.js";
 import { followUpCard } from "./new-run.js";
 import { Outbox } from "./outbox.js";
 import { resumeForm } from "./resume.js";
@@ -50,7 +50,12 @@ export class Controls {
 
   forAnswer() {
     const { standing, outside } = this.run;
-    return [this.files.draw(), !UNFINISHED.includes(standing) && !outside && this.followUp];
+    const unsent = standing === "completed" && typedIn(`steer ${this.id}`, "text");
+    return [
+      this.files.draw(),
+      unsent && h("p.card.prose", `The run was complete before you sent this: ${unsent}`),
+      !UNFINISHED.includes(standing) && !outside && this.followUp,
+    ];
   }
 
   forNotices() {
@@ -86,7 +91,7 @@ export class Controls {
 
   async #steer(text) {
     const number = this.outbox.nextNumber;
-    const late = "Your instruction was not sent: the run was complete before it arrived.";
+    const late = `Your instruction was not sent, as the run was complete before it came: ${text}`;
     if (await this.#tell("steer", { text }, late)) this.outbox.add(text, number);
     this.page.redraw();
   }
@@ -145,7 +150,7 @@ export class Controls {
 
 function costOfCancelling({ held }) {
   const charge = "A call that is cut off is charged the most that it could cost, as unconfirmed";
-  return `${charge}. ${held ? `That is ${dollars(held)} now.` : "None is under way just now."}`;
+  return `${charge}. ${held ? `That is up to ${dollars(held)} now.` : "None is under way just now."}`;
 }
 
 /** The second half of a double click could land on the next question, unread. */

@@ -41,6 +41,10 @@ export function clearMessages() {
   for (const element of document.forms) say(element, "");
 }
 
+export function typedIn(draft, name) {
+  return drafts.get(draft)?.elements[name].value.trim();
+}
+
 export function forgetDrafts() {
   drafts.clear();
 }

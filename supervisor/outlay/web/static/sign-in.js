@@ -7,7 +7,8 @@ import { card } from "./widgets.js";
 /** `enter` is given the fields of a link: `token`, and whatever else a pasted one had. */
 export function signInScreen(enter, edited) {
   function send(values) {
-    const pasted = values.token.trim();
+    // Without the quotes or the full stop that it had in a message.
+    const pasted = values.token.replace(/^[^\w#]+|[^\w-]+$/g, "");
     const linked = new URLSearchParams(pasted.match(/#([^\s"'<>]*)/)?.[1]);
     enter(linked.has("token") ? linked : new URLSearchParams({ token: pasted }));
   }

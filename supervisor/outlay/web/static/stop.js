@@ -24,6 +24,8 @@ const NEXT_STEPS = {
   error: "Resume it once the cause is put right. Its work so far is kept.",
   cancelled: "Resume it to carry on from where it stopped.",
 };
+const CANCELLED_WORKERS =
+  " A worker that was cancelled singly is taken up again only once no other has work to do.";
 const AT_THE_MAXIMUM =
   "It has had the most that this server allows a run. Send a follow-up to carry on, or ask " +
   "whoever runs the server to allow more.";
@@ -76,7 +78,8 @@ function nextStep(run, tenant) {
   if (reason === "tenant") return aboutTheCap(run, tenant);
   if (run.outside) return "An outside program's run can't be resumed: start the program again.";
   const [name, wanted] = wantedTotal(run);
-  if (!name) return NEXT_STEPS[reason];
+  const caveat = reason === "cancelled" && run.subtasks.length > 1 && CANCELLED_WORKERS;
+  if (!name) return [NEXT_STEPS[reason], caveat];
   const [, total] = suggestedTotal(run);
   if (!total) return AT_THE_MAXIMUM;
   const amount = name === "usd" ? dollars(total * NANO) : `${count(total)} ${LIMIT_NOUNS[name]}`;
