@@ -8,9 +8,10 @@ pytestmark = pytest.mark.slow
 ONCE_FAILED = (1656, 7618)
 
 
+@pytest.mark.soak
 def test_the_promises_hold_under_random_faults():
     seen = Counter()
-    for seed in [*range(30), *ONCE_FAILED]:
+    for seed in [*range(300), *ONCE_FAILED]:
         try:
             seen += simulate(seed)[1]
         except Exception as error:

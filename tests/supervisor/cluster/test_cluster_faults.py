@@ -5,6 +5,7 @@ import signal
 from contextlib import AsyncExitStack
 
 import anyio
+import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -33,6 +34,7 @@ def short(server, **options):
     return Nats(server.url, lease=SHORT_LEASE, **options)
 
 
+@pytest.mark.soak
 async def test_two_supervisors_and_three_hosts_outlast_a_kill_a_stop_and_a_restart(
     server, tmp_path
 ):

@@ -24,6 +24,7 @@ class WarmServer(benchmark.Server):
         self.process.__exit__()
 
 
+@pytest.mark.soak
 async def test_a_server_killed_under_load_loses_no_run_and_passes_no_cap(monkeypatch):
     monkeypatch.setattr(benchmark, "Server", WarmServer)
     load = benchmark.Load(runs=30, at_once=6, kill=True)

@@ -25,12 +25,13 @@ REAL_IDS = '[parameters]\n"path.run_id" = "{run}"\n"path.approval_id" = "{approv
 async def schemathesis(site, folder, *flags):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{site.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {site.tokens['acme']}", "--seed", "1"]
-    command += ["--checks", ",".join(CHECKS), "--max-examples", "8", "--warnings", "off"]
+    command += ["--checks", ",".join(CHECKS), "--max-examples", "15", "--warnings", "off"]
     command += ["--suppress-health-check", "all", "--phases", "coverage,fuzzing", *flags]
     done = await anyio.run_process(command, cwd=folder, check=False, env={"NO_PROXY": "*"})
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
 
 
+@pytest.mark.soak
 async def test_schemathesis_finds_no_server_error_and_nothing_undocumented(tmp_path, caplog):
     model = ScriptedModel([call("send", text="hello"), "Sent."])
     async with serving(model, tmp_path, Budget(usd=1_000)) as site:
