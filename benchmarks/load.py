@@ -191,11 +191,13 @@ class Load:
 
 
 class Flood(Load):
-    """The others have a run each at a time, while one tenant's slow runs fill the server."""
+    """The others start a few runs at a time, while one tenant's slow runs fill the server."""
 
     def __init__(self, runs: int, places: int, queue: int, *, within: float = 1.0) -> None:
         super().__init__(runs, len(CAPS), kill=False)
         self._flags = ["--max-workers", places, "--max-queued", queue]
+        # Near its cap, a tenant's run waits for that tenant's other calls, flood or no flood.
+        self.caps = dict.fromkeys(CAPS, float(runs))
         self.places, self.queue, self.within = places, queue, within
         self._slow = ScriptedModel(latency=10 * _PATIENCE_SECONDS, keep_requests=False)
         self._slow_calls = self.refusals = 0

@@ -64,7 +64,8 @@ export class Run {
 
   /** Its result, unless that is only how it stood when it was set aside. */
   get ending() {
-    return this.standing === this.result?.status && this.standing !== "waiting" && this.result;
+    const { standing, result } = this;
+    return standing === result?.status && !["waiting", "parked"].includes(standing) && result;
   }
 
   get top() {
