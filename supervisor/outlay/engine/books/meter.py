@@ -20,6 +20,8 @@ import anyio.lowlevel
 from outlay import events
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal, Stop
+from outlay.model.counts import Charge
+from outlay.model.reply import Reply
 from outlay.money.caps import Grant
 from outlay.money.policy import Appetite
 from outlay.money.quote import Quote
@@ -183,3 +185,20 @@ def _lost(call: events.Held, why: str) -> events.Settled:
     if isinstance(call, events.FeeHeld):
         return events.FeePaid(call.worker, call.seq, call.held, call.held.nano_usd)
     return events.ModelReplied(call.worker, call.seq, call.held, call.held.nano_usd, error=why)
+
+
+def settlement(call: events.ModelCalled, reply: Reply, paid: Charge) -> events.ModelReplied:
+    """Whether the reply is kept is for the caller to add."""
+    return events.ModelReplied(
+        call.worker,
+        hold=call.seq,
+        cost=paid.cost + Amount(paid.arrears),
+        unconfirmed=paid.unconfirmed,
+        usage=paid.usage,
+        stop_reason=reply.stop_reason,
+        response_id=reply.id,
+        request_id=reply.request_id,
+        error=reply.error,
+        retryable=bool(reply.failure and reply.failure.retryable),
+        content=reply.content,
+    )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 import anyio
 
 from outlay import events
-from outlay.engine.books.meter import Hold
+from outlay.engine.books.meter import Hold, settlement
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.treasury import Treasury
 from outlay.engine.outside.allowance import Order
@@ -76,20 +76,10 @@ class Passage:
         read = _surely_read(order.request, reply)
         size = sum(len(str(block.get("text"))) for block in read)
         paid = reply.charge(order.quote, self._terms.tariffs(call.model), size, lambda: read)
-        return events.ModelReplied(
-            call.worker,
-            hold=call.seq,
-            cost=paid.cost,
-            unconfirmed=paid.unconfirmed,
-            usage=paid.usage,
-            stop_reason=reply.stop_reason,
-            response_id=reply.id,
-            request_id=reply.request_id,
-            error=None if reply.stop_reason else reply.error,
-            retryable=bool(reply.failure and reply.failure.retryable),
-            content=reply.content,
-            kept=bool(reply.stop_reason),
-        )
+        replied = settlement(call, reply, paid)
+        if reply.stop_reason:
+            replied.kept, replied.error = True, None
+        return replied
 
 
 def _surely_read(request: OutsideRequest, reply: Reply) -> list[Block]:

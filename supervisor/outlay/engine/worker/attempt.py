@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import anyio
 import anyio.lowlevel
+import msgspec
 
 from outlay import events
-from outlay.engine.books.meter import Hold, Meter
+from outlay.engine.books.meter import Hold, Meter, settlement
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Fatal
 from outlay.engine.books.treasury import Treasury
@@ -23,7 +24,6 @@ from outlay.model.request import CACHE_SECONDS, Request
 from outlay.money.policy import Appetite
 from outlay.money.prices import Usage
 from outlay.money.quote import Quote
-from outlay_protocol.budget import Amount
 from outlay_protocol.pulse import Pulse
 
 if TYPE_CHECKING:
@@ -141,17 +141,8 @@ def _replied(
     call: events.ModelCalled, order: Order, reply: Reply, paid: Charge
 ) -> events.ModelReplied:
     kept = usable(reply, order.purpose)
-    return events.ModelReplied(
-        call.worker,
-        hold=call.seq,
-        cost=paid.cost + Amount(paid.arrears),
-        unconfirmed=paid.unconfirmed,
-        usage=paid.usage,
-        stop_reason=reply.stop_reason,
-        response_id=reply.id,
-        request_id=reply.request_id,
-        error=reply.error,
-        retryable=bool(reply.failure and reply.failure.retryable),
+    return msgspec.structs.replace(
+        settlement(call, reply, paid),
         content=[] if reply.stop_reason == "refusal" else reply.content,
         kept=kept,
         sent=list(order.sent) if kept else [],
