@@ -18,6 +18,7 @@ from outlay.engine.books.clock import Clock
 from outlay.engine.books.recorder import Recorder
 from outlay.snapshots import scanner
 from outlay.state.changed_files import version_of
+from outlay.store.owners import Tenure
 from outlay.store.schema import MIGRATIONS
 from outlay.testing import Reply, ScriptedModel, call
 from outlay_protocol.messages import FileChange
@@ -82,7 +83,9 @@ def model():
 async def append(journal, run_id, *more):
     """Events that would take a workspace of this machine's to come about."""
     state = await journal.state(run_id)
-    recorder = Recorder(state, journal.log_of(state), journal.redactor, Clock(state.elapsed))
+    recorder = Recorder(
+        state, journal.log_of(state, Tenure()), journal.redactor, Clock(state.elapsed)
+    )
     for event in more:
         recorder.emit(event)
     await recorder.commit()

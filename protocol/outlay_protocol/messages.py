@@ -171,6 +171,8 @@ class Proceed(Message, frozen=True):
     """Given once the workspace has been snapshotted for this call."""
     endpoints: dict[str, Endpoint] = {}
     """By call, for those whose tools could ask for a client."""
+    not_after: float | None = None
+    """The `uptime` from which the run may be another supervisor's, so that no call may start."""
 
 
 class Dismiss(Message, frozen=True):

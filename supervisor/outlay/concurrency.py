@@ -1,9 +1,11 @@
-"""A task group whose errors can be caught by type."""
+"""A task group whose errors can be caught by type, and a way into the event loop from a thread."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 
@@ -18,3 +20,15 @@ async def task_group() -> AsyncIterator[TaskGroup]:
         if any(type(error) is not type(first) for error in errors.exceptions):
             raise
         raise first from first.__cause__
+
+
+def into_this_loop() -> Callable[..., None]:
+    """What another thread calls to have a function run here, without waiting for it."""
+    loop: Any = anyio.lowlevel.current_token().native_token
+    schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+
+    def call_soon(function: Callable[..., object], *arguments: object) -> None:
+        with suppress(RuntimeError):  # The loop has ended, and nobody is left to hear.
+            schedule(function, *arguments)
+
+    return call_soon

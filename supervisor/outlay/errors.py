@@ -51,3 +51,17 @@ class Busy(OutlayError):
 
 class JournalError(OutlayError):
     """The journal can't be read or written."""
+
+
+class RunLost(JournalError):
+    """This process's lease lapsed, and the run is no longer its own."""
+
+    def __init__(self, run_id: str) -> None:
+        super().__init__(
+            f"This process was out of touch with the journal for too long, so run {run_id} was"
+            " set free for another to carry on."
+        )
+
+
+class JournalAway(JournalError):
+    """Its database is out of reach for now."""

@@ -25,6 +25,7 @@ from outlay_protocol.messages import (
     Think,
     ToWorker,
 )
+from outlay_protocol.uptime import uptime
 from outlay_workers.contract import ToolContext
 from outlay_workers.line import Line, WatchedLine
 from outlay_workers.toolbox import Toolbox
@@ -54,6 +55,8 @@ async def work(line: Line, toolbox: Toolbox) -> ToWorker:
     """Work on one assignment. Returns the message that ended it."""
 
     async def run(ruling: Proceed, call_id: str) -> None:
+        if ruling.not_after is not None and uptime() > ruling.not_after:
+            raise ProtocolError("an order came after its supervisor's lease had lapsed")
         await line.tell(await toolbox.run(call_id, ruling.shields, ruling.endpoints.get(call_id)))
 
     while isinstance(order := await line.ask(Think()), Act):

@@ -10,6 +10,7 @@ import msgspec
 import platformdirs
 
 from outlay.spec.agents import Agent
+from outlay.store.address import MEMORY, as_typed, is_server
 from outlay_protocol.errors import UsageError
 from outlay_workers.files.credentials import PRIVATE_FILES
 
@@ -26,24 +27,31 @@ _NOT_DEFAULTS = ("task", "config", "as_json", "plan", "plan_only", "planner", "f
 def with_defaults(flags: dict[str, Any], known: click.Command) -> dict[str, Any]:
     """A flag beats --preset, which beats the file. The file may set any flag of `known`."""
     named = flags.get("config")
-    path = Path(named or platformdirs.user_config_path("outlay") / "outlay.toml").expanduser()
+    path = Path(named or _usual_file()).expanduser()
     saved = _read(path, known) if named or path.exists() else {}
-    if "notify" in saved:
+    if saved.keys() & {"notify", "journal"}:
         _hide_from_tools(path)
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     merged = PRESETS.get(saved.get("preset", ""), {}) | saved
     merged |= PRESETS.get(given.get("preset", ""), {}) | given
     # A standing prohibition must not lapse because another was added.
     merged["deny"] = (*saved.get("deny", ()), *given.get("deny", ()))
-    return flags | merged
+    return flags | merged | {"journal": as_typed(merged.get("journal", "")) or None}
+
+
+def journal_in(flag: str | None) -> str | None:
+    """For a command that has no other use for the file, and must find the same runs."""
+    path = _usual_file()
+    saved = _document(path).get("journal") if not flag and path.exists() else None
+    return as_typed(flag or "") or (_located(str(saved), path.parent) if saved else None)
 
 
 def with_standing_rules(flags: dict[str, Any], known: click.Command) -> dict[str, Any]:
     """For a resume, which has its other settings saved. The file's deny rules hold for it too,
-    and so does its URL to notify, which is never saved.
+    and so do its journal and its URL to notify, which are never saved.
     """
     merged = with_defaults(flags, known)
-    return flags | {"deny": merged["deny"], "notify": merged["notify"]}
+    return flags | {name: merged[name] for name in ("deny", "notify", "journal")}
 
 
 def _hide_from_tools(path: Path) -> None:
@@ -52,14 +60,22 @@ def _hide_from_tools(path: Path) -> None:
     os.environ[PRIVATE_FILES] = os.pathsep.join(filter(None, hidden))
 
 
-def _read(path: Path, known: click.Command) -> dict[str, Any]:
-    params = {p.name: p for p in known.params if p.name and p.name not in _NOT_DEFAULTS}
+def _usual_file() -> Path:
+    return platformdirs.user_config_path("outlay") / "outlay.toml"
+
+
+def _document(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError(f"it is over {_LARGEST_FILE:,} bytes")
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Can't read {path}: {error}") from error
+
+
+def _read(path: Path, known: click.Command) -> dict[str, Any]:
+    params = {p.name: p for p in known.params if p.name and p.name not in _NOT_DEFAULTS}
+    document = _document(path)
     values: dict[str, Any] = {}
     if "agents" in document:
         values["agents"] = _agents(document.pop("agents"), path)
@@ -96,6 +112,13 @@ def _convert(param: click.Parameter, value: Any, folder: Path) -> Any:
     if isinstance(value, list | dict):
         raise click.BadParameter("it takes a single value.")
     text = str(value)
+    if param.name == "journal":
+        return _located(text, folder)
     if param.name in _PATHS and (param.name != "tools" or text.endswith(".py")):
         return str(folder / Path(text).expanduser())
     return param.type.convert(text, param, None)
+
+
+def _located(journal: str, folder: Path) -> str:
+    journal = as_typed(journal)
+    return journal if is_server(journal) or journal in ("", MEMORY) else str(folder / journal)

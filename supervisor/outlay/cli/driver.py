@@ -20,7 +20,8 @@ from outlay.runtime.supervisor import Supervisor
 from outlay.spec.commands import check_text
 from outlay.spec.settings import DEFAULT_TENANT, Settings
 from outlay.state.run import RunState
-from outlay.store.journal import MEMORY, Journal
+from outlay.store.address import MEMORY
+from outlay.store.journal import Journal
 from outlay_protocol.budget import Budget
 from outlay_protocol.result import LIMITS, Result
 
@@ -31,7 +32,7 @@ def run(flags: Flags) -> int:
     budget = Budget(**launch.limits_in(flags))
     options = launch.options_in(flags)
     task = check_text("task", task_with_input(flags["task"]))
-    earlier = anyio.run(_saved_state, flags["follows"]) if flags["follows"] else None
+    earlier = anyio.run(_saved_state, flags, flags["follows"]) if flags["follows"] else None
     tenant = flags["tenant"] or (earlier.tenant if earlier else DEFAULT_TENANT)
     own: Any = {"attachments": flags["attach"], "follows": earlier.id if earlier else None}
     with _stdout_kept_for_the_answer():
@@ -47,7 +48,7 @@ def run(flags: Flags) -> int:
 
 
 def resume(flags: Flags) -> int:
-    state = anyio.run(_saved_state, flags["run_id"])
+    state = anyio.run(_saved_state, flags, flags["run_id"])
     options, totals = launch.options_in(flags), launch.limits_in(flags)
     with _stdout_kept_for_the_answer():
         setup = _setup(flags, state)
@@ -78,12 +79,12 @@ def _setup(flags: Flags, earlier: RunState | None) -> dict[str, Any]:
     else:
         tools = launch.tools_in(flags)
     workspace = flags.get("dir") or saved.dir
-    nats, notify = nats_in(flags, saved.nats), flags["notify"]
-    return {"tools": tools, "mcp": mcp, "nats": nats, "notify": notify, "dir": workspace}
+    setup = {"tools": tools, "mcp": mcp, "nats": nats_in(flags, saved.nats), "dir": workspace}
+    return setup | {name: flags[name] for name in ("journal", "notify")}
 
 
-async def _saved_state(name: str) -> RunState:
-    async with Journal() as journal:
+async def _saved_state(flags: Flags, name: str) -> RunState:
+    async with Journal(flags["journal"]) as journal:
         return await journal.state(await run_named(journal, name))
 
 
@@ -107,7 +108,7 @@ async def _drive(
             run, after = await supervisor.reopen(run.id, totals), run.state.seq
             result = await attendant.attend(run, after)
         if result.status != "failed":
-            resumable = supervisor.journal.path is not None
+            resumable = not supervisor.journal.in_memory
             summary.closing(attendant.terminal.out, run.state, result, resumable=resumable)
         return result
 

@@ -41,7 +41,9 @@ def execute(flags: Flags) -> int:
     asked = NewAccount(name, budget, flags["tenant"] or DEFAULT_TENANT, options)
     nats = nats_in(flags)
     isolation: Isolation = "process" if nats else "task"
-    supervisor = Supervisor(nats=nats, isolation=isolation, notify=flags["notify"])
+    supervisor = Supervisor(
+        nats=nats, isolation=isolation, journal=flags["journal"], notify=flags["notify"]
+    )
     quiet_logs()
     return anyio.run(_Execution(command, folder, supervisor).carry_out, asked)
 

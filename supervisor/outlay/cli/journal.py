@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from outlay.cli import options
 from outlay_protocol.text import one_line, printable
 
 if TYPE_CHECKING:
@@ -27,17 +28,20 @@ def with_journal(command: Command, *, brief: bool = False) -> Callable[..., int 
     def opened(**flags: Any) -> int | None:
         import anyio
 
+        from outlay.cli.config import journal_in
         from outlay.store.journal import Journal
 
+        where = journal_in(flags.pop("journal"))
+
         async def call() -> int | None:
-            async with Journal(brief=brief) as journal:
+            async with Journal(where, brief=brief) as journal:
                 if "run_id" in flags:
                     flags["run_id"] = await run_named(journal, flags["run_id"])
                 return await command(journal, **flags)
 
         return anyio.run(call)
 
-    return opened
+    return options.journal(opened)
 
 
 def with_records(command: Command) -> Callable[..., int | None]:

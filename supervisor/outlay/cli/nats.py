@@ -47,5 +47,5 @@ async def shared_tenants(server: "Nats", journal: "Journal") -> AsyncIterator["S
     require_nats()
     from outlay.cluster.joining import join
 
-    async with join(server, (), 1, journal.tenants) as (_, tenants):
+    async with join(server, (), 1, journal) as (_, tenants):
         yield tenants

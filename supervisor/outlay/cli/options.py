@@ -10,6 +10,7 @@ import msgspec
 
 from outlay.notifications import URL_VARIABLE
 from outlay.spec.settings import Settings
+from outlay.store.address import VARIABLE
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,6 +59,14 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+
+journal = click.option(
+    "--journal",
+    metavar="URL",
+    envvar=VARIABLE,
+    show_envvar=True,
+    help="A postgresql:// URL, or a file.  [default: a file in OUTLAY_HOME]",
+)
 
 notify = click.option(
     "--notify",

@@ -110,7 +110,7 @@ def parse_arguments(text: str) -> dict[str, Any]:
 
 
 async def _say_what_is_next(journal: "Journal", run_id: str, done: str) -> None:
-    from outlay.store.journal import UNDER_WAY
+    from outlay.store.records import UNDER_WAY
 
     record = await journal.record(run_id)
     idle = record.status not in UNDER_WAY and not record.service

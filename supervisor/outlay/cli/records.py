@@ -1,13 +1,15 @@
-"""The commands that look at what runs did, or take it back."""
+"""The commands that look at what runs did, take it back, or move their records."""
 
 import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from outlay.cli import options
-from outlay.cli.journal import with_records
+from outlay.cli.journal import with_journal, with_records
+from outlay_protocol.errors import UsageError
 from outlay_protocol.text import one_line, printable
 
 if TYPE_CHECKING:
@@ -120,4 +122,30 @@ async def prune(journal: "Journal", older_than: float) -> None:
     click.echo(f"Forgot {counted(await journal.prune(older_than), 'run')}.")
 
 
-COMMANDS = [runs, show, diff, undo, prune]
+@click.command("copy-journal")
+@click.argument("file", type=click.Path(dir_okay=False), required=False)
+@with_journal
+async def copy_journal(journal: "Journal", file: str | None) -> None:
+    """Copy the journal in FILE, or in OUTLAY_HOME, into the Postgres that --journal names.
+
+    It is safe to run again, and for several files in turn.
+    """
+    from outlay.cli.output import counted
+    from outlay.store.address import is_server
+    from outlay.store.journal import Journal
+    from outlay_workers.files.credentials import outlay_home
+
+    if not journal.is_shared or (file and is_server(file)):
+        raise UsageError("Name the Postgres to copy into with --journal URL, or OUTLAY_JOURNAL.")
+    path = Path(file).expanduser() if file else outlay_home() / "journal.db"
+    if not path.is_file():
+        raise UsageError(f"There is no journal at {path}.")
+    async with Journal(path) as source:
+        copied = await source.copy_to(journal)
+    for note in copied.notes:
+        click.echo(printable(note), err=True)
+    others = f" {copied.there_already:,} more had been already." if copied.there_already else ""
+    click.echo(printable(f"Copied {counted(copied.runs, 'run')} to {journal.name}.{others}"))
+
+
+COMMANDS = [runs, show, diff, undo, prune, copy_journal]

@@ -22,6 +22,7 @@ from outlay.cli.records import run_argument
 @click.option("--follows", metavar="RUN", help="Carry on that run's conversation.")
 @click.option("--attach", metavar="FILE", multiple=True, help="Show it a picture, PDF or text.")
 @click.option("--tenant", metavar="NAME", help="Whose cap it counts against.")
+@options.journal
 @options.notify
 @nats.supervising
 @options.as_json
@@ -44,6 +45,7 @@ def run(**flags: Any) -> int:
 @options.limits
 @options.models
 @options.work
+@options.journal
 @options.notify
 @nats.supervising
 @options.as_json
@@ -62,6 +64,7 @@ def resume(**flags: Any) -> int:
 @options.defaults
 @options.price
 @click.option("--tenant", metavar="NAME", help="Whose cap it counts against.")
+@options.journal
 @options.notify
 @nats.supervising
 def exec_(**flags: Any) -> int:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 @click.option("--config", metavar="FILE", help="Defaults for the flags below, as TOML.")
 @options.models
 @options.work
+@options.journal
 @options.notify
 @nats.supervising
 def serve(**flags: Any) -> None:

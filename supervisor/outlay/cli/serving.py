@@ -40,8 +40,7 @@ def serve(flags: Flags) -> None:
     async def announce() -> None:
         url, tokens = server.url_of(listener), supervisor.journal.tokens
         lines = [f"Serving on {url}", f"Workspaces: {printable(str(workspaces))}"]
-        if not await tokens.list(DEFAULT_TENANT):
-            token = await tokens.create(DEFAULT_TENANT)
+        if token := await tokens.create_first(DEFAULT_TENANT):
             lines += [f"Token of the tenant {DEFAULT_TENANT}, shown only now: {token}"]
             lines += [f"Open {url}/#token={token}"]
         click.echo("\n".join(lines))
@@ -78,7 +77,8 @@ def _maximum(flags: Flags) -> Budget:
 def _setup(flags: Flags) -> dict[str, Any]:
     capacity = {name: flags[name] for name in _CAPACITY if flags[name] is not None}
     options = launch.options_in(flags | {"dir": None, "review_plan": None})
-    return {"tools": launch.tools_in(flags), "mcp": flags["mcp"], **capacity, **options}
+    given = {name: flags[name] for name in ("mcp", "journal")}
+    return {"tools": launch.tools_in(flags), **given, **capacity, **options}
 
 
 def _without_commands(setup: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from outlay.cli.narration import narrate
 from outlay.cli.output import dollars, plain, status, table
 from outlay.state.run import RunState
 from outlay.state.worker import substance
-from outlay.store.journal import RunRecord
+from outlay.store.records import RunRecord
 from outlay_protocol.envelope import decode_envelope
 from outlay_protocol.text import one_line
 

@@ -8,17 +8,17 @@ from outlay.cluster.connection import Connection
 from outlay.cluster.hosts import Hosts
 from outlay.cluster.shared_tenants import SharedTenants
 from outlay.concurrency import task_group
-from outlay.store.tenants import Tenants
+from outlay.store.journal import Journal
 from outlay_protocol.messages import ToolSpec
 
 
 @asynccontextmanager
 async def join(
-    nats: Nats, tools: Iterable[ToolSpec], size: int, local: Tenants
+    nats: Nats, tools: Iterable[ToolSpec], size: int, journal: Journal
 ) -> AsyncIterator[tuple[Hosts, SharedTenants]]:
     async with (
         Connection(nats) as connection,
-        SharedTenants(connection, local) as tenants,
+        SharedTenants(connection, journal) as tenants,
         task_group() as links,
     ):
         hosts = Hosts(connection, tools, size, links)

@@ -20,7 +20,7 @@ from outlay.engine.books.stops import Fatal
 from outlay.errors import Busy
 from outlay.money.caps import Grant, Period, Tenant, check_cap
 from outlay.spec.settings import DEFAULT_TENANT
-from outlay.store.tenants import Tenants
+from outlay.store.journal import Journal
 from outlay_protocol.budget import NANO, nano_dollars
 from outlay_protocol.errors import UsageError
 from outlay_protocol.pulse import Pulse
@@ -41,8 +41,9 @@ class _Dealings:
 
 
 class SharedTenants(anyio.AsyncContextManagerMixin):
-    def __init__(self, connection: Connection, local: Tenants) -> None:
-        self._accounts, self._local = Accounts(connection), local
+    def __init__(self, connection: Connection, journal: Journal) -> None:
+        self._accounts, self._local = Accounts(connection), journal.tenants
+        self._journal_is_shared = journal.is_shared
         self._settings = connection.settings
         self._dealings: defaultdict[str, _Dealings] = defaultdict(_Dealings)
         self._settled = Pulse()
@@ -71,12 +72,15 @@ class SharedTenants(anyio.AsyncContextManagerMixin):
 
         async with self._asking():
             await self._accounts.change(name, edit)
+        await self._local.adopt(name, None)
         await self.admit(name)
         return await self.get(name)
 
     async def get(self, name: str) -> Tenant:
-        """The cap and spend are shared. The limits on runs are this supervisor's own."""
+        """The cap and spend are as in NATS. The limits on runs are the journal's."""
         account = await self._account(name)
+        if account.cap is None and self._journal_is_shared:
+            return await self._local.get(name)
         spent, held = account.totals()
         here = next((each for each in await self._local.list() if each.name == name), None)
         return Tenant(
@@ -92,6 +96,8 @@ class SharedTenants(anyio.AsyncContextManagerMixin):
     async def list(self) -> builtins.list[Tenant]:
         async with self._asking():
             names = await self._accounts.names()
+        if self._journal_is_shared:
+            names += [tenant.name for tenant in await self._local.list()]
         tenants = []
         for name in sorted({*names, DEFAULT_TENANT}):
             with contextlib.suppress(UsageError):  # Its key was deleted.
@@ -101,7 +107,8 @@ class SharedTenants(anyio.AsyncContextManagerMixin):
     async def admit(self, name: str) -> None:
         """Refuse a tenant that the store lacks, and have the journal remember a cap's place."""
         capped = (await self._account(name)).cap is not None
-        await self._local.adopt(name, self._settings.address if capped else None)
+        if capped or not self._journal_is_shared:
+            await self._local.adopt(name, self._settings.address if capped else None)
 
     async def reserve(
         self, tenant: str, hold: str, least: int, most: int, waiting: Callable[[], None]
@@ -158,7 +165,9 @@ class SharedTenants(anyio.AsyncContextManagerMixin):
 
         def edit(account: Account | None) -> Account | None:
             nonlocal found, costs, grants
-            found = account or (Account() if tenant == DEFAULT_TENANT else None)
+            # A shared journal holds every supervisor to its own caps, and knows its own tenants.
+            may_be_missing = tenant == DEFAULT_TENANT or self._journal_is_shared
+            found = account or (Account() if may_be_missing else None)
             costs, grants = dict(dealings.costs), {}
             if not found or (dealings.was_capped and found.cap is None):
                 found = None

@@ -1,10 +1,11 @@
-"""Keeps the model's credentials out of all that is stored, shown or traced."""
+"""Keeps the model's and the journal's credentials out of all that is stored, shown or traced."""
 
 import copy
 import os
 import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import msgspec
 
@@ -26,6 +27,7 @@ class Redactor:
     def __init__(self) -> None:
         self._keys: set[str] = set()
         self._spellings: list[str] = []
+        self._passwords: set[str] = set()
         self._signs: set[str] = set()
         """Each spelling has one of these in it."""
         self.learn(os.environ.get(name, "").strip() for name in _VARIABLES)
@@ -42,6 +44,22 @@ class Redactor:
                 self._keys.add(key)
                 self._signs |= {*whole, *pieces[:2]}
                 self._spellings = sorted({*self._spellings, *whole, *pieces}, key=len, reverse=True)
+
+    def learn_login(self, url: str, passwords: list[str]) -> None:
+        """A short password may be an ordinary word, so it is masked only as part of its URL."""
+        if passwords:
+            self._passwords.update(passwords)
+            login = re.findall(r"://[^/@]*:[^/@]+@", url)
+            self.learn([*login, *passwords] if login else [url, *passwords], in_pieces=False)
+
+    def gives_away(self, variable: str) -> bool:
+        """Whether this value of an environment variable has a secret in it."""
+        plain = unquote(variable)
+        return self.text(variable) != variable or any(
+            variable == word
+            or re.search(rf":{re.escape(word)}@|(?i:password) *= *'?{re.escape(word)}", plain)
+            for word in self._passwords
+        )
 
     def aware_of(self, value: object) -> "Redactor":
         """One that also knows any keys in `value` by their shape, for a process that has none."""

@@ -34,6 +34,8 @@ class Reply:
     """Those of the conversation's tool calls so far."""
     on_content: Callable[[], None] | None = None
     on_text: Callable[[str], None] | None = None
+    may_leave: Callable[[], bool] = field(default=lambda: True)
+    """Asked as late as can be, since the process may have been frozen on the way."""
     # What it was asked for with.
     max_tokens: int = 0
     effort: str | None = None

@@ -115,7 +115,9 @@ class Direct:
             return await self._redirected.send(body, reply, silence)
         # Connecting gives up first, which proves that nothing was sent.
         timeout = aiohttp.ClientTimeout(connect=min(CONNECT_TIMEOUT, silence))
-        post = self._open().post(self._url, data=body, timeout=timeout, allow_redirects=False)
+        post = self._open().post(
+            self._url, data=_Body(body, reply), timeout=timeout, allow_redirects=False
+        )
         status, said = 0, b""
         try:
             with Silence(silence) as quiet:
@@ -147,6 +149,20 @@ class Direct:
                 connector=pool, headers=self._headers, cookie_jar=cookies
             )
         return self._session
+
+
+class _Body(aiohttp.BytesPayload):
+    """The head of a request is sent with the start of this, so until then nothing has left."""
+
+    def __init__(self, body: bytes, reply: Reply) -> None:
+        super().__init__(body)
+        self._reply = reply
+
+    async def write_with_length(self, writer: Any, content_length: int | None) -> None:
+        if not self._reply.may_leave():
+            self._reply.billable = False
+            raise aiohttp.ClientError("it was withheld, as the journal's lease had lapsed")
+        await super().write_with_length(writer, content_length)
 
 
 def take_refusal(status: int, body: object, headers: Mapping[str, str], reply: Reply) -> None:

@@ -95,7 +95,9 @@ class Notifier(anyio.AsyncContextManagerMixin):
         while log.stored < event.seq and not log.failure:
             with anyio.move_on_after(_LOOK_AGAIN_SECONDS):
                 await recorder.committed.next().wait()
-        if isinstance(event, events.RunEnded) and await self._is_shared_account(state):
+        if log.stored < event.seq and log.is_lost:
+            pass  # It never happened, and the run's next owner will tell what does.
+        elif isinstance(event, events.RunEnded) and await self._is_shared_account(state):
             self._end_shared_account(state, event)
         else:
             self._outbox.add(notice)

@@ -65,12 +65,12 @@ def spec_of(tool: AnyTool, *, must_import: bool) -> ToolSpec:
 
 
 def worker_environment(redactor: Redactor, provider: str = "anthropic") -> dict[str, str]:
-    """This process's environment, less the model provider's credentials under any name."""
+    """This process's environment, less the model's and the journal's credentials under any name."""
     prefixes = _PROVIDER_VARIABLES[provider]
     return {
         name: value
         for name, value in os.environ.items()
         # The file tools need to know the config folder, to keep out of it.
         if (name == "ANTHROPIC_CONFIG_DIR" or not name.startswith(prefixes))
-        and redactor.text(value) == value
+        and not redactor.gives_away(value)
     }

@@ -22,7 +22,8 @@ from outlay.runtime.intake import NewRun
 from outlay.runtime.run import Run
 from outlay.spec.commands import check_text
 from outlay.spec.settings import Options, RunOptions
-from outlay.store.journal import UNDER_WAY
+from outlay.store.owners import Tenure
+from outlay.store.records import UNDER_WAY
 from outlay_protocol.budget import NOTHING, PARTS, Amount, Budget
 from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.pulse import Pulse
@@ -84,9 +85,10 @@ class Batch:
         if self._rows:
             preflight.check_budget(self._limits, self._cost_of(self._rows[0]), self._settings)
         claim = self._dispatcher.journal.claim_on(f"{self._tenant} {self._prefix}")
-        with claim if self._has_key else contextlib.nullcontext(True) as claimed:
+        async with claim if self._has_key else contextlib.nullcontext(Tenure()) as claimed:
             if not claimed:
                 raise Conflict("Another call of map is at work with this key.")
+            self._claim = claimed
             await self._recall()
             await self._go_through_rows()
         return [row.result or self._not_started() for row in self._rows]
@@ -121,6 +123,8 @@ class Batch:
 
     async def _run(self, row: _Row, taken: Slice) -> None:
         if run := await self._begin(row, taken):
+            if self._claim.is_lost:  # Another call may be handing out the same budget.
+                run.cancel()
             row.run_id, row.result, before = run.id, await run.see_through(), row.spent
             row.spent = run.state.ledger.run.spent
             lacked = next((part for part in PARTS if part == row.result.stop_reason), None)
@@ -169,6 +173,8 @@ class Batch:
             self._stop = "shutdown", None
         elif not self._stop and anyio.current_time() >= self._ends:
             self._stop = "deadline", None
+        elif not self._stop and self._claim.is_lost:
+            self._stop = "error", "This process was out of touch with the journal for too long."
         return bool(self._stop)
 
     async def _recall(self) -> None:

@@ -8,7 +8,10 @@ from outlay.engine.books.recorder import Recorder
 from outlay.engine.run import recovery
 from outlay.errors import Conflict
 from outlay.spec.commands import Cancel, Steer, check_command
-from outlay.store.journal import UNDER_WAY, Journal
+from outlay.state.run import RunState
+from outlay.store.journal import Journal
+from outlay.store.owners import Tenure
+from outlay.store.records import UNDER_WAY
 
 _UNFINISHED = (*UNDER_WAY, "waiting", "parked", "interrupted")
 _DELIVERY_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
@@ -21,17 +24,24 @@ async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> No
         raise Conflict(f"Run {run_id} has ended already ({record.status}).", run_id)
     if worker is not None:
         check_command(Cancel(worker), (await journal.state(run_id)).unfinished)
-    with journal.new_owner() as owner, anyio.CancelScope(shield=True):
-        try:
-            await journal.claim(run_id, owner, to_run=False)
-        except Conflict:
-            await journal.mail.send(run_id, Cancel(worker))
-            return
-        state = await journal.state(run_id)
-        if not state.ended or state.ended.parked or state.ended.result.status == "waiting":
-            books = Recorder(state, journal.log_of(state), journal.redactor, Clock(state.elapsed))
-            await (recovery.cancel_worker(books, worker) if worker else recovery.abandon(books))
-        await journal.release(run_id, owner)
+    async with journal.new_owner() as owner:
+        with anyio.CancelScope(shield=True):
+            try:
+                tenure = await journal.claim(run_id, owner, to_run=False)
+            except Conflict:
+                await journal.mail.send(run_id, Cancel(worker))
+                return
+            await _cancel_idle(journal, await journal.state(run_id), tenure, worker)
+            await journal.release(run_id, owner, tenure)
+
+
+async def _cancel_idle(
+    journal: Journal, state: RunState, tenure: Tenure, worker: str | None
+) -> None:
+    if not state.ended or state.ended.parked or state.ended.result.status == "waiting":
+        log = journal.log_of(state, tenure)
+        books = Recorder(state, log, journal.redactor, Clock(state.elapsed))
+        await (recovery.cancel_worker(books, worker) if worker else recovery.abandon(books))
 
 
 def check_steerable(started: events.AnyEvent) -> None:

@@ -17,16 +17,21 @@ from outlay.engine.outside.program import Guest
 from outlay.engine.run import recovery
 from outlay.engine.run.outcome import unrecorded
 from outlay.engine.run.place import Place
-from outlay.errors import Busy, Conflict, JournalError
+from outlay.errors import Busy, Conflict, JournalAway, JournalError, RunLost
 from outlay.pool.fair_share import FairShare, has_room
+from outlay.runtime import replica
 from outlay.runtime.intake import Intake, NewAccount, NewRun, Totals
 from outlay.runtime.run import Run
+from outlay.snapshots import turns
 from outlay.spec.settings import Options
-from outlay.store.journal import Journal, RunRecord
+from outlay.store.journal import Journal
+from outlay.store.owners import Tenure
+from outlay.store.records import RunRecord
+from outlay.store.signals import MAIL
 from outlay_protocol.errors import OutlayError
 from outlay_protocol.pulse import Pulse
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _POLL_SECONDS_WITH_SIGNALS = 0.25, 1.0
 _RETRY_SECONDS = 5.0
 _log = logging.getLogger("outlay")
 
@@ -43,25 +48,32 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         self.closing = False
         self._changed = Pulse()
         self._delivering, self._turnstile = anyio.Lock(), anyio.Lock()
-        self._unreleased: set[str] = set()
+        self._unreleased: dict[str, Tenure] = {}
         self._unresumable: set[str] = set()
         self._resumes_are_due = False
         """Some of its own runs found no room."""
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        with self.journal.new_owner() as self._owner, self.intake.suspensions:
-            async with task_group() as self._group:
+        journal = self.journal
+        with self.intake.suspensions, journal.signals.hearing(MAIL, journal.mail.posted.send):
+            async with journal.new_owner() as self._owner, task_group() as self._group:
                 self._group.start_soon(self.intake.flusher.keep_flushing, self._group)
+                if journal.is_shared:
+                    self._group.start_soon(replica.heed_journal, journal, self.runs)
                 await self._resume_own()
                 self._group.start_soon(self._keep_up)
                 yield self
-                self.closing = True
-                await self._changed.until(lambda: not self._admitting)
-                for run in self.runs.values():
-                    run._controls.halt(Stop("shutdown"), parked=True)
-                await self._changed.until(lambda: not self.runs)
+                with journal.absence.hurrying():
+                    await self._park_runs()
                 self._group.cancel_scope.cancel()
+
+    async def _park_runs(self) -> None:
+        self.closing = True
+        await self._changed.until(lambda: not self._admitting)
+        for run in self.runs.values():
+            run._controls.halt(Stop("shutdown"), parked=True)
+        await self._changed.until(lambda: not self.runs)
 
     async def drain(self, seconds: float) -> None:
         self.closing = True
@@ -86,15 +98,24 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         return await self._reopen(await self.journal.record(run_id), totals, options, is_slice)
 
     async def _reopen(
-        self, record: RunRecord, totals: Totals, options: Options, is_slice: bool
+        self,
+        record: RunRecord,
+        totals: Totals,
+        options: Options,
+        is_slice: bool,
+        *,
+        if_resumable: bool = False,
     ) -> Run:
-        run_id = record.run_id
+        run_id, sharing = record.run_id, bool(self.intake.shared_tenants)
 
         async def begin() -> Run:
-            await self.journal.claim(run_id, self._owner, sharing=bool(self.intake.shared_tenants))
+            tenure = await self.journal.claim(
+                run_id, self._owner, sharing=sharing, if_resumable=if_resumable
+            )
             try:
                 state = await self.journal.state(run_id)
-                run = await self.intake.reopen(state, totals, options, is_slice)
+                turns.forfeit(self.journal.snapshots.of(state.settings.dir, run_id))
+                run = await self.intake.reopen(state, tenure, totals, options, is_slice)
                 if not run.done:
                     # Stored with the resume, so that it is never seen to run before it does.
                     run._recorder.log.queued = not self._queue.has_room(record.tenant)
@@ -103,9 +124,9 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                     await run._recorder.commit()
                     return await self._launch(run)
             except BaseException:
-                await self._release(run_id)
+                await self._release(run_id, tenure)
                 raise
-            await self._release(run_id)
+            await self._release(run_id, tenure)
             return run
 
         return await self._admit(record.tenant, begin)
@@ -163,7 +184,8 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         # As `anyio.run` does, and `asyncio.run` doesn't. Each turn would work it out 30 times.
         sniffio.current_async_library_cvar.set(sniffio.current_async_library())
         try:
-            result = await run._conduct(place)
+            with replica.open_to_followers(self.journal, run, self._group):
+                result = await run._conduct(place)
         except Exception as error:  # It must not take the other runs down, nor strand its caller.
             _log.exception("Run %s could not be closed", run.id)
             result = unrecorded(run.state, error)
@@ -172,36 +194,37 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             self.runs.pop(run.id, None)
             self._changed.send()
             raise
-        if self.runs[run.id] is run:  # It may have been resumed the moment that it was stored.
+        if self.runs.get(run.id) is run:  # It may have been resumed the moment that it was stored.
             del self.runs[run.id]
         if run._recorder.log.failure or not run.state.ended:
-            await self._release(run.id)
+            await self._release(run.id, run._recorder.log.tenure)
         run._end(result)
         self._changed.send()
-        if result.status == "waiting" or self._resumes_are_due:
+        if result.status == "waiting" or self._resumes_are_due or run._recorder.log.is_lost:
             self.journal.mail.posted.send()
 
-    async def _release(self, run_id: str) -> None:
-        self._unreleased.add(run_id)
+    async def _release(self, run_id: str, tenure: Tenure) -> None:
+        self._unreleased[run_id] = tenure
         with contextlib.suppress(JournalError):
-            await self.journal.release(run_id, self._owner)
-            self._unreleased.discard(run_id)
+            await self.journal.release(run_id, self._owner, tenure)
+            self._unreleased.pop(run_id, None)
 
     async def _keep_up(self) -> None:
         """Act on what other tasks and processes have left in the journal."""
+        poll = _POLL_SECONDS_WITH_SIGNALS if self.journal.is_shared else _POLL_SECONDS
         while True:
             posted = self.journal.mail.posted.next()
             try:
                 if self.runs:
                     await self._deliver()
-                for run_id in list(self._unreleased):
-                    await self._release(run_id)
+                for run_id, tenure in list(self._unreleased.items()):
+                    await self._release(run_id, tenure)
                 await self._resume_own()
             except JournalError:
                 pass  # Each run reports it for itself.
             except Exception:
                 _log.exception("The journal's commands could not be acted on")
-            with anyio.move_on_after(_POLL_SECONDS if self.journal.path else math.inf):
+            with anyio.move_on_after(math.inf if self.journal.in_memory else poll):
                 await posted.wait()
 
     async def _deliver(self, only: Run | None = None) -> None:
@@ -217,13 +240,14 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
     async def _resume_own(self) -> None:
         self._resumes_are_due = False
         for record in await self.journal.resumable(self._name) if self._name else ():
-            if record.run_id in self._unresumable:
+            # One that this process has lost must first have stopped here.
+            if record.run_id in self._unresumable or record.run_id in self.runs:
                 continue
             try:
-                await self._reopen(record, None, {}, is_slice=False)
+                await self._reopen(record, None, {}, is_slice=False, if_resumable=True)
             except Busy:
                 self._resumes_are_due = True
-            except Conflict:
+            except (Conflict, JournalAway, RunLost):
                 continue
             except OutlayError as error:
                 self._unresumable.add(record.run_id)

@@ -27,7 +27,9 @@ from outlay.spec.outputs import saved_type
 from outlay.spec.plan import unknown_agent
 from outlay.spec.settings import DEFAULT_TENANT, Code, Options, RunOptions, Settings
 from outlay.state.run import RunState
-from outlay.store.journal import UNDER_WAY, Journal
+from outlay.store.journal import Journal
+from outlay.store.owners import Tenure
+from outlay.store.records import UNDER_WAY
 from outlay.store.run_log import RunLog
 from outlay.telemetry.providers import Telemetry
 from outlay.telemetry.spans import RunTrace, ids_of, start_root
@@ -132,12 +134,12 @@ class Intake:
         return Run(conductor_for(recorder, self.services, Code(), guest), self.journal, None, 0.0)
 
     async def reopen(
-        self, state: RunState, totals: Totals, options: Options, is_slice: bool
+        self, state: RunState, tenure: Tenure, totals: Totals, options: Options, is_slice: bool
     ) -> Run:
         """The run must have been claimed. One that is complete comes back as it is."""
         if state.settings.account:
             raise Conflict(f"Run {state.id} was an outside program's: start that again.", state.id)
-        log, every_option = self.journal.log_of(state), self.options | options
+        log, every_option = self.journal.log_of(state, tenure), self.options | options
         if (schema := state.settings.output_schema) and not options.get("output"):
             name = state.settings.output_name
             every_option["output"] = saved_type(schema, name, self.options.get("output"))

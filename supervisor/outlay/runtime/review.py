@@ -17,7 +17,8 @@ from outlay.snapshots.reach import scanner_for
 from outlay.snapshots.undo import undo as restore
 from outlay.state.changed_files import Spans, changed, names_in, shown, storable
 from outlay.state.run import RunState
-from outlay.store.journal import UNDER_WAY, Journal
+from outlay.store.journal import Journal
+from outlay.store.records import UNDER_WAY
 from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.paths import Paths
 from outlay_workers.builtins.workspace import spellings
@@ -53,10 +54,11 @@ async def undo(
 
     `waiting` is called if another run is changing the workspace.
     """
-    async with journal.kept_still(run_id), contextlib.AsyncExitStack() as stack:
+    async with journal.kept_still(run_id) as tenure, contextlib.AsyncExitStack() as stack:
         state = await journal.state(run_id)
         root, archive = Path(state.settings.dir), journal.snapshots.of(state.settings.dir, run_id)
-        recorder = Recorder(state, journal.log_of(state), journal.redactor, Clock(state.elapsed))
+        log = journal.log_of(state, tenure)
+        recorder = Recorder(state, log, journal.redactor, Clock(state.elapsed))
         with contextlib.suppress(OSError):  # On a full disk, no other run can be at work either.
             stack.enter_context(archive.in_use())
             await stack.enter_async_context(turns.turn(archive, waiting, alone=True))
@@ -64,6 +66,7 @@ async def undo(
             archive.keep(lost.changes)
             recorder.emit(lost)
             await recorder.commit()
+        await log.confirm()
         archive.busy.unlink(missing_ok=True)
         spans = _less(state.files.spans(), keep, root)
         restored = await anyio.to_thread.run_sync(restore, root, spans, archive.reader(state))

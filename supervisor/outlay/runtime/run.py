@@ -103,6 +103,8 @@ class Run(Generic[Output]):
         """Stop the run, or one worker, whose budget then goes to the others."""
         if not self.state.ended:
             self._controls.obey(check_command(Cancel(worker), self.state.unfinished))
+            if worker is None:
+                self._recorder.log.stop_waiting()
 
     def steer(self, text: str, *, worker: str | None = None, interrupt: bool = False) -> None:
         """Tell every worker, or one, at its next turn. `interrupt` first stops its tool calls."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -20,12 +19,13 @@ from outlay.engine.outside.conversations import Conversations
 from outlay.engine.run import preflight
 from outlay.engine.run.assembly import Services
 from outlay.pool import toolset
-from outlay.runtime import account, control, opening, recall
+from outlay.runtime import account, control, opening
 from outlay.runtime.account import Account
 from outlay.runtime.batch import Batch
 from outlay.runtime.dispatcher import Dispatcher
 from outlay.runtime.intake import Intake, NewAccount, NewRun
 from outlay.runtime.progress import progress_bar
+from outlay.runtime.recall import Recall
 from outlay.runtime.run import Run
 from outlay.runtime.workforce import Isolation, Workforce
 from outlay.spec.approvals import ApprovalRequest, Approver, Decision, PlanReviewer
@@ -94,6 +94,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
             services = Services(
                 gateway=gateway,
                 processes=processes,
+                without_hosts=await workforce.without_hosts(stack),
                 host_tools={name: tool for name, tool in named.items() if tool.spec.host},
                 context_types={
                     name: kind
@@ -101,7 +102,7 @@ class Supervisor(anyio.AsyncContextManagerMixin):
                     if (kind := tool.parameters.context_type) not in (None, Any)
                 },
                 proxy=await opening.proxy(stack, gateway, store),
-                conversations=Conversations(functools.partial(recall.proxied_calls, store)),
+                conversations=Conversations(Recall(store).proxied_calls),
                 mail=store.mail,
                 snapshots=store.snapshots,
                 approver=approver,

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Literal
 
+from anyio.abc import TaskGroup
+
 from outlay.cluster import require_nats
 from outlay.cluster.address import Nats
 from outlay.concurrency import task_group
@@ -54,10 +56,9 @@ class Workforce:
         if self.nats:
             from outlay.cluster.joining import join
 
-            cluster = join(self.nats, self.specs, self.size, journal.tenants)
+            cluster = join(self.nats, self.specs, self.size, journal)
             return await stack.enter_async_context(cluster)
-        group = await stack.enter_async_context(task_group())
-        stack.callback(group.cancel_scope.cancel)
+        group = await _group_in(stack)
         if self._isolation == "task":
             return Tasks(self.tools, self.size, group), None
         sources = [spec.source for spec in self.specs if spec.source and not spec.host]
@@ -66,6 +67,16 @@ class Workforce:
         stack.push_async_callback(pool.aclose)
         pool.warm_up()
         return pool, None
+
+    async def without_hosts(self, stack: AsyncExitStack) -> ProcessSource | None:
+        """For a worker whose tools all run in the supervisor, so that it waits for no host."""
+        return Tasks({}, self.size, await _group_in(stack)) if self.nats else None
+
+
+async def _group_in(stack: AsyncExitStack) -> TaskGroup:
+    group = await stack.enter_async_context(task_group())
+    stack.callback(group.cancel_scope.cancel)
+    return group
 
 
 async def until_ready(processes: ProcessSource) -> None:

@@ -12,7 +12,7 @@ from outlay.service.bodies import Advice
 from outlay.service.limits import figure
 from outlay.service.operations import Service
 from outlay.state.run import RunState
-from outlay.store.journal import RunRecord
+from outlay.store.records import RunRecord
 from outlay_protocol.budget import Budget
 from outlay_protocol.errors import UsageError
 from outlay_protocol.result import Result

@@ -9,7 +9,7 @@ from outlay.money.bill import GROUPINGS
 from outlay.money.caps import Tenant
 from outlay.spec.approvals import ApprovalRequest
 from outlay.spec.commands import LONGEST_TEXT
-from outlay.store.journal import RunRecord, Standing
+from outlay.store.records import RunRecord, Standing
 from outlay_protocol.budget import LARGEST_COUNT
 from outlay_protocol.result import Result
 from outlay_workers.media.limits import MOST_FILES

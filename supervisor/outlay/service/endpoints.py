@@ -29,7 +29,7 @@ from outlay.service.streams import EventStream
 from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.commands import check_text
 from outlay.spec.settings import RunOptions
-from outlay.store.journal import RunRecord
+from outlay.store.records import RunRecord
 from outlay.telemetry.providers import trace_link
 from outlay_protocol.attachments import Attachment
 from outlay_protocol.budget import Budget

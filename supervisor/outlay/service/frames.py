@@ -7,19 +7,22 @@ import msgspec
 
 from outlay import events
 from outlay.concurrency import task_group
-from outlay.engine.books.draft import Reason, Withdrawn
+from outlay.engine.books.draft import Withdrawn
 from outlay.model.request import Conversation
+from outlay.money.caps import SHARED_ACCOUNT
 from outlay.runtime.run import Run
 from outlay.runtime.supervisor import Supervisor
 from outlay.service.event_pieces import Pieces, frame
 from outlay.service.public_text import public
-from outlay.store.journal import UNDER_WAY, Journal
+from outlay.store.following import Piece
+from outlay.store.journal import Journal
+from outlay.store.records import UNDER_WAY
 
 Write = Callable[[bytes | AsyncIterable[bytes]], Awaitable[None]]
 """Nothing else comes between the parts of one write."""
 
 UNENDED = (*UNDER_WAY, "parked", "interrupted")
-_POLL_SECONDS = 0.25
+_LOOKS_FOR_AN_HEIR, _POLL_SECONDS = 40, 0.25
 _LONGEST_TEXT = 16_000
 
 
@@ -49,23 +52,36 @@ async def relay(
     pieces = Pieces(journal, run_id, started.earlier)
     if text and after:  # The text starts again, and the reader may have some from before the break.
         await answer.withdraw("replaced")
-    while True:
-        run = supervisor.running(run_id)
-        # Read first, so that no event can come between the last page and the end.
-        status = "running" if run else (await journal.record(run_id)).status
-        async with task_group() as beside:
-            if run and text:
-                beside.start_soon(answer.follow, run)
-            while piece := await pieces.after(after, run):
-                await write(pieces.completed(piece))
-                after = piece.seq
-        if status not in UNDER_WAY:
-            break
-        if not run:
-            await anyio.sleep(_POLL_SECONDS)
+    with (follower := journal.follower(run_id, text=text)).listening():
+        while True:
+            run = supervisor.running(run_id)
+            # Read first, so that no event can come between the last page and the end.
+            status = "running" if run else await _status_once_settled(journal, run_id)
+            async with task_group() as beside:
+                if run and text:
+                    beside.start_soon(answer.follow, run)
+                while piece := await pieces.after(after, run):
+                    await write(pieces.completed(piece))
+                    after = piece.seq
+            if status not in UNDER_WAY:
+                break
+            if not run:
+                await answer.follow_from_afar(await follower.new_text())
+                await follower.wait()
     if text:
         result = None if status in UNENDED else await journal.result(run_id)
         await answer.settle(public(result).answer if result else "")
+
+
+async def _status_once_settled(journal: Journal, run_id: str) -> str:
+    """A run that one replica has dropped is about to be taken up by another."""
+    for _ in range(_LOOKS_FOR_AN_HEIR):
+        record = await journal.record(run_id)
+        is_dropped = record.status in ("parked", "interrupted")
+        if not (journal.is_shared and is_dropped and record.service not in (None, SHARED_ACCOUNT)):
+            break
+        await anyio.sleep(_POLL_SECONDS)
+    return record.status
 
 
 class _Answer:
@@ -82,13 +98,20 @@ class _Answer:
                 self.withdraw(piece.reason) if isinstance(piece, Withdrawn) else self._add(piece)
             )
 
+    async def follow_from_afar(self, pieces: list[Piece]) -> None:
+        for text, withdrawn in pieces:
+            if withdrawn and self._told:
+                await self.withdraw(withdrawn)
+            elif text:
+                await self._add(text)
+
     async def settle(self, whole: str) -> None:
         if not whole.startswith("".join(self._told)):
             await self.withdraw("replaced")
         if rest := whole.removeprefix("".join(self._told)):
             await self._add(rest)
 
-    async def withdraw(self, reason: Reason) -> None:
+    async def withdraw(self, reason: str) -> None:
         self._told.clear()
         await self._say("text_withdrawn", reason=reason)
 

@@ -10,6 +10,7 @@ from outlay.engine.outside import refusals
 from outlay.engine.outside.passage import Client
 from outlay.engine.outside.refusals import Refusal
 from outlay.engine.outside.request import OutsideRequest
+from outlay.errors import JournalAway
 from outlay.proxy.api import Payer
 from outlay.runtime.dispatcher import Dispatcher
 from outlay.runtime.shared_accounts import SharedAccounts
@@ -35,6 +36,7 @@ class TenantsCalls:
     async def sign_in(self, token: str) -> Payer | None:
         with _explained():
             dispatcher = self._supervisor.dispatcher
+            dispatcher.journal.absence.refuse()
             if not (tenant := await dispatcher.journal.tokens.tenant_of(token)):
                 return None
             limits = [await dispatcher.journal.tenants.get(tenant)]
@@ -73,5 +75,6 @@ def _explained() -> Iterator[None]:
         yield
     except OutlayError as error:
         # Its message may name the server's files and addresses, so it is for the operator alone.
-        _log.error("A request failed: %s", error)
+        if not isinstance(error, JournalAway):  # That was logged as it began.
+            _log.error("A request failed: %s", error)
         raise Refusal(503, "The server can't take calls just now.", may_pass=True) from error

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from outlay.errors import Busy, Conflict, Invalid, UnknownRun
+from outlay.errors import Busy, Conflict, Invalid, JournalAway, UnknownRun
 from outlay.service.bodies import Problem
 from outlay.service.public_text import public_text
 from outlay_protocol.errors import UsageError
@@ -44,6 +44,9 @@ async def explain(request: Request, error: Exception) -> Response:
                 503,
                 "The server isn't set up for this: its log tells the operator why.",
             )
+        case JournalAway():
+            status, headers = 503, {"Retry-After": "2"}
+            message = "The server's database is out of reach. Runs wait, and go on when it is back."
         case _:
             # Its message names the server's files, so it is for the operator alone.
             _log.error("A request failed: %s", error)

@@ -7,6 +7,7 @@ Nor does a run wait for the one whose program started it, which is waiting for i
 import contextlib
 import fcntl
 import os
+import secrets
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
@@ -24,9 +25,9 @@ async def turn(
 ) -> AsyncIterator[None]:
     """`waiting` is called if that takes more than a moment."""
     (folder := archive.folder / "turns").mkdir(exist_ok=True)
-    mark, wait = folder / f"{archive.run}.{'alone' if alone else 'shared'}", _FIRST_WAIT
+    kind, wait = "alone" if alone else "shared", _FIRST_WAIT
     with contextlib.ExitStack() as holding:
-        while not _take(mark, holding):
+        while not _take(folder / f"{archive.run}.{secrets.token_hex(4)}.{kind}", holding):
             await anyio.sleep(wait)
             if wait < _LONGEST_WAIT <= (wait := min(2 * wait, _LONGEST_WAIT)):
                 waiting()
@@ -38,25 +39,40 @@ def variables_inside(run_id: str) -> dict[str, str]:
     return {_INSIDE: f"{os.environ.get(_INSIDE, '')} {run_id}".strip()}
 
 
+def forfeit(archive: Archive) -> None:
+    """For a run's new owner. The last one may only be frozen, and still have its locks."""
+    for mark in (archive.folder / "turns").glob(f"{archive.run}.*"):
+        with contextlib.suppress(OSError):
+            mark.unlink()
+
+
 def _take(mark: Path, holding: contextlib.ExitStack) -> bool:
-    """A mark counts while it is locked, so that of a process that died lapses by itself."""
-    ours = mark.stem, *os.environ.get(_INSIDE, "").split()
-    with (mark.parent / ".door").open("a") as door:
-        if not _lock(door.fileno()):
-            return False
+    """Each puts down its mark before it looks for others', so no two can miss each other."""
+    draft = mark.with_name(f".{mark.name}")
+    with contextlib.ExitStack() as trying:
+        fcntl.flock(trying.enter_context(draft.open("a")), fcntl.LOCK_EX)
+        trying.callback(draft.replace(mark).unlink, missing_ok=True)
+        ours = _run_of(mark), *os.environ.get(_INSIDE, "").split()
         for other in mark.parent.glob("[!.]*"):
-            with other.open() as file:
-                if _lock(file.fileno()):
-                    other.unlink()
-                elif other.stem not in ours and ".alone" in (other.suffix, mark.suffix):
-                    return False
-        fcntl.flock(holding.enter_context(mark.open("a")), fcntl.LOCK_SH)
+            in_the_way = _run_of(other) not in ours and ".alone" in (other.suffix, mark.suffix)
+            if in_the_way and _stands(other):
+                return False
+        holding.push(trying.pop_all())
     return True
 
 
-def _lock(descriptor: int) -> bool:
+def _run_of(mark: Path) -> str:
+    return mark.name.partition(".")[0]
+
+
+def _stands(mark: Path) -> bool:
+    """A mark counts while it is locked, so that of a process that died lapses by itself."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with mark.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            mark.unlink()
     except BlockingIOError:
-        return False
-    return True
+        return True
+    except FileNotFoundError:
+        pass
+    return False

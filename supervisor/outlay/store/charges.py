@@ -4,7 +4,6 @@
 kind `unknown`, so the bill adds up even while an older process writes to `spend` alone.
 """
 
-import sqlite3
 from collections.abc import Callable
 from datetime import date
 from typing import Any, NamedTuple
@@ -13,11 +12,21 @@ import msgspec
 
 from outlay import events
 from outlay.money.bill import Grouping, Kind, UsageRow, labels
+from outlay.store.sql import Connection
 from outlay_protocol.budget import NANO
 
 _decode: Callable[[bytes], events.Held | events.Settled] = msgspec.json.Decoder(
     events.Held | events.Settled
 ).decode
+
+_LONGEST_MODEL = 500
+"""An outside program may name any, and an index has only so much room."""
+
+ADDING = (
+    "ON CONFLICT (tenant, day, kind, model) DO UPDATE SET"
+    " nano_usd = charges.nano_usd + excluded.nano_usd,"
+    " unconfirmed = charges.unconfirmed + excluded.unconfirmed"
+)
 
 _BILL = """
     SELECT {labels}, sum(nano_usd), sum(unconfirmed) FROM (
@@ -42,9 +51,13 @@ class Charge(NamedTuple):
 def charge_for(
     call: events.Held | None, tenant: str, day: str, cost: int, unconfirmed: int
 ) -> Charge:
+    return Charge(tenant, day, *subject_of(call), cost, unconfirmed)
+
+
+def subject_of(call: events.Held | None) -> tuple[Kind, str]:
     if isinstance(call, events.ModelCalled):
-        return Charge(tenant, day, "model", call.model, cost, unconfirmed)
-    return Charge(tenant, day, "tools" if call else "unknown", "", cost, unconfirmed)
+        return "model", call.model[:_LONGEST_MODEL]
+    return "tools" if call else "unknown", ""
 
 
 def money_event(body: bytes | None) -> events.Held | events.Settled | None:
@@ -55,17 +68,12 @@ def money_event(body: bytes | None) -> events.Held | events.Settled | None:
         return None
 
 
-def add(connection: sqlite3.Connection, *charges: Charge) -> None:
-    connection.executemany(
-        "INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (tenant, day, kind, model)"
-        " DO UPDATE SET nano_usd = charges.nano_usd + excluded.nano_usd,"
-        " unconfirmed = charges.unconfirmed + excluded.unconfirmed",
-        charges,
-    )
+def add(connection: Connection, *charges: Charge) -> None:
+    connection.executemany(f"INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?) {ADDING}", charges)
 
 
 def bill(
-    connection: sqlite3.Connection, by: list[Grouping], since: date, tenant: str | None
+    connection: Connection, by: list[Grouping], since: date, tenant: str | None
 ) -> list[UsageRow]:
     names = labels(by)
     wanted = "day >= :since" if tenant is None else "tenant = :tenant AND day >= :since"

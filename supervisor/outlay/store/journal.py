@@ -1,13 +1,11 @@
 """The record of every run, which any process may read and one at a time may add to."""
 
-import sqlite3
-import sys
 import time
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from datetime import date
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Self
 
 import msgspec
 from typing_extensions import TypeForm
@@ -16,87 +14,62 @@ from outlay.errors import Conflict, JournalError, UnknownRun
 from outlay.events import AnyEvent, RunStarted
 from outlay.model.redaction import Redactor
 from outlay.money.bill import Grouping, UsageRow, first_day, groupings
-from outlay.snapshots.archive import Snapshots
+from outlay.snapshots import archive
 from outlay.spec.outputs import saved_type
 from outlay.state.run import RunState
-from outlay.store import charges, pages, pruning, tenant_limits
-from outlay.store.database import Database, T
+from outlay.store import charges, pages, tenant_limits
+from outlay.store.absence import never
+from outlay.store.backend import backend_for
+from outlay.store.copying.runs import Copied, copy
+from outlay.store.following import Follower
 from outlay.store.mail import Mail
-from outlay.store.owners import Owners, disown
+from outlay.store.owners import Tenure, disown
 from outlay.store.pages import PAGE_EVENTS, PageReader, damaged, intact
-from outlay.store.run_log import RunLog, insert_events
+from outlay.store.records import RESUMABLE, UNDER_WAY, Records, RunRecord
+from outlay.store.run_log import Entry, RunLog, insert_events
+from outlay.store.signals import Signals
+from outlay.store.sql import Connection, T
 from outlay.store.tenants import Tenants
 from outlay.store.tokens import Tokens
-from outlay_protocol.budget import NANO
 from outlay_protocol.errors import UsageError
-from outlay_protocol.result import Output, Result, Status, StopReason
+from outlay_protocol.result import Output, Result
 from outlay_workers import typed
-from outlay_workers.files.credentials import outlay_home
 
-MEMORY = ":memory:"
-_ANSWERED = "id IN (SELECT run FROM approvals WHERE decided OR expires <= unix_time())"
-# Once it has its answer, a service's run waits only for that service to have room.
-_STANDING = (
-    f"CASE WHEN status = 'waiting' AND service IS NOT NULL AND {_ANSWERED}"
-    " THEN 'queued' ELSE status END"
-)
-_UNCONFIRMED = (
-    "CASE WHEN json_valid(CAST(result AS TEXT))"
-    " THEN coalesce(json_extract(CAST(result AS TEXT), '$.spent.unconfirmed_usd'), 0.0) END"
-)
-_COLUMNS = (
-    f"owner, limit_nano_usd, spent_nano_usd, status, id, tenant, task, created, {_STANDING},"
-    f" stop_reason, service, {_UNCONFIRMED}"
-)
-
-Standing = Status | Literal["queued", "running", "interrupted"]
-STANDINGS: tuple[Standing, ...] = tuple(s for kind in get_args(Standing) for s in get_args(kind))
-UNDER_WAY = ("queued", "running")
-"""A run with one of these goes on with no more help from anyone."""
-
-
-class RunRecord(msgspec.Struct, frozen=True):
-    run_id: str
-    tenant: str
-    task: str
-    created: float
-    status: Standing
-    """`queued`, `running`, `parked` by a shutdown, `interrupted` by a crash, or its result's."""
-    stop_reason: StopReason | None
-    budget_usd: float
-    spent_usd: float
-    service: str | None
-    unconfirmed_usd: float | None
-    """The part of `spent_usd` that is a worst case, once the run has a result."""
+_IS_OLD = "status NOT IN ('waiting', 'parked') AND updated <= ?"
 
 
 class Journal:
-    """Use as an async context manager. The default path is in `OUTLAY_HOME`."""
+    """Use as an async context manager. `path` is a file, or a `postgresql://` URL. The default is
+    `OUTLAY_JOURNAL`, or else a file in `OUTLAY_HOME`.
+    """
 
     def __init__(self, path: str | Path | None = None, *, brief: bool = False) -> None:
         """A `brief` one is for reading or pruning and then closing, which a full disk allows."""
-        self.path = None if path == MEMORY else Path(path or outlay_home() / "journal.db").resolve()
-        self.redactor = Redactor()
-        self._database, self._brief = Database(self.path, brief=brief), brief
-        self._owners = Owners(self._database)
+        self.redactor, self.signals = Redactor(), Signals()
+        self._backend = backend = backend_for(path, self.signals, self.redactor, brief=brief)
+        self.name, self.path, self.is_shared = backend.name, backend.path, backend.is_shared
+        self._database, self._owners = backend.database, backend.owners
+        self._records = Records(self._owners)
+        self.absence, self.snapshots = self._database.absence, backend.snapshots
         self.tenants = Tenants(self._database, self._owners)
         self.mail = Mail(self._database, self.redactor)
         self.tokens = Tokens(self._database)
-        self.snapshots = Snapshots(self.path)
 
     async def __aenter__(self) -> Self:
-        await self._database.open()
-        if self.path and not self._brief:
-            pruning.keep_room(self.path)
+        await self._backend.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.snapshots.close()
-        await self._database.aclose()
+        await self._backend.aclose()
+
+    @property
+    def in_memory(self) -> bool:
+        return not (self.path or self.is_shared)
 
     async def check(self) -> None:
         """Raise `JournalError` if it can't be read."""
-        await self._database.read(lambda c: c.execute("PRAGMA user_version").fetchone())
+        await self._backend.check()
 
     async def runs(
         self,
@@ -109,64 +82,43 @@ class Journal:
         longest_task: int | None = None,
     ) -> list[RunRecord]:
         """Newest first. Each word of `search` must be in the task, in any case, or start the id."""
-        statuses = sorted({status} if isinstance(status, str) else set(status or ()))
-        if unknown := [each for each in statuses if each not in STANDINGS]:
-            raise UsageError(f"A status is one of {', '.join(STANDINGS)}, not {unknown[0]!r:.80}.")
-        where = "tenant = coalesce(?, tenant) AND created < coalesce(?, 1e999)"
-        if statuses:
-            where += f" AND {_STANDING} IN ({', '.join('?' * len(statuses))})"
-        if searched := [search] if search else []:
-            where += " AND has_words(id, task, ?)"
-        values = (tenant, before, *statuses, *searched, limit)
-        return await self._records(f"{where} ORDER BY rowid DESC LIMIT ?", values, longest_task)
+        return await self._records.newest(tenant, limit, before, status, search, longest_task)
 
     async def record(self, run_id: str, *, tenant: str | None = None) -> RunRecord:
-        found = await self._records("id = ? AND tenant = coalesce(?, tenant)", (run_id, tenant))
-        if not found:
-            raise UnknownRun(f"There is no run {run_id!r:.80}: see `outlay runs`.")
+        condition = "id = :run AND tenant = coalesce(:tenant, tenant)"
+        if not (found := await self._records.where(condition, run=run_id, tenant=tenant)):
+            raise _unknown(run_id)
         return found[0]
 
     async def named(self, name: str) -> RunRecord:
         """By its id, the start of its id, or `last`."""
         start = "" if name == "last" else name or "?"
-        where = "substr(id, 1, ?) = ? ORDER BY rowid DESC LIMIT 5"
-        if not (found := await self._records(where, (len(start), start))):
-            raise UnknownRun(
-                f"There is no run {name!r:.80}: see `outlay runs`."
-                if start
-                else "There are no runs yet."
-            )
+        condition = "substr(id, 1, length(:start)) = :start ORDER BY rowid DESC LIMIT 5"
+        if not (found := await self._records.where(condition, start=start)):
+            raise _unknown(name) if start else UnknownRun("There are no runs yet.")
         if start and len(found) > 1:
             ids = ", ".join(record.run_id for record in found)
             raise UsageError(f"More than one run starts with {name}: {ids}.")
         return found[0]
 
     async def with_key(self, tenant: str, idempotency_key: str) -> RunRecord | None:
+        condition = "tenant = :tenant AND idempotency_key = :key"
         key = self.redactor.text(idempotency_key)
-        found = await self._records("tenant = ? AND idempotency_key = ?", (tenant, key))
-        return found[0] if found else None
+        return next(iter(await self._records.where(condition, tenant=tenant, key=key)), None)
 
     async def with_keys_from(self, tenant: str, start: str) -> dict[str, RunRecord]:
         """By idempotency key, the runs whose key has this start."""
-        start = self.redactor.text(start)
+        return await self._records.with_keys_from(tenant, self.redactor.text(start))
 
-        def select(connection: sqlite3.Connection) -> dict[str, RunRecord]:
-            rows = connection.execute(
-                f"SELECT idempotency_key, {_COLUMNS} FROM runs"
-                " WHERE tenant = ? AND idempotency_key BETWEEN ? AND ?",
-                (tenant, start, start + chr(sys.maxunicode)),
-            )
-            return {key: self._record(*row) for key, *row in rows}
-
-        return await self._owners.after_burying(select)
+    async def of_service(self, service: str, tenant: str, limit: int) -> list[RunRecord]:
+        """Newest first, without their tasks."""
+        condition = "service = :service AND tenant = :tenant ORDER BY rowid DESC LIMIT :most"
+        return await self._records.where(condition, 0, service=service, tenant=tenant, most=limit)
 
     async def resumable(self, service: str) -> list[RunRecord]:
         """The service's runs that were cut short, or whose wait for a person is over."""
-        return await self._records(
-            "service = ? AND status IN ('parked', 'interrupted', 'waiting') AND +owner IS NULL"
-            f" AND (status != 'waiting' OR {_ANSWERED}) ORDER BY created",
-            (service,),
-        )
+        condition = f"service = :service AND {RESUMABLE} ORDER BY created"
+        return await self._records.where(condition, service=service)
 
     async def result(
         self, run_id: str, output: TypeForm[Output] | None = None
@@ -237,7 +189,7 @@ class Journal:
         """What has been spent, in the order of `by`: by tenant, model and UTC day unless stated."""
         asked = groupings(by), first_day(since), tenant
 
-        def select(connection: sqlite3.Connection) -> list[UsageRow]:
+        def select(connection: Connection) -> list[UsageRow]:
             if tenant is not None:  # So that a slip of the pen isn't taken for an empty bill.
                 tenant_limits.find(connection, tenant)
             return charges.bill(connection, *asked)
@@ -248,16 +200,24 @@ class Journal:
         """Forget the runs that have been still for this many seconds. Tenants' spend stays."""
         if not (isinstance(older_than, int | float) and older_than >= 0):
             raise UsageError(f"older_than must be zero or more seconds, not {older_than!r}.")
-        count = await pruning.prune(self._database, self._owners, time.time() - older_than)
-        await self.snapshots.prune(self._ids)
+        count = await self._backend.forget(_IS_OLD, time.time() - older_than)
+        await archive.prune(await self._backend.snapshot_folders(), self._ids)
         return count
 
-    def new_owner(self) -> AbstractContextManager[str]:
+    async def copy_to(self, other: "Journal") -> Copied:
+        """From a file to Postgres. This one stays as it is, and a second copy adds what is new."""
+        return await copy(self._backend, other._backend)
+
+    def follower(self, run_id: str, *, text: bool) -> Follower:
+        """For a run that another process may be running."""
+        return Follower(self._database, self.signals if self.is_shared else None, run_id, text)
+
+    def new_owner(self) -> AbstractAsyncContextManager[str]:
         """A name under which to own runs. They are set free once the block or the process ends."""
         return self._owners.register()
 
-    def claim_on(self, subject: str) -> AbstractContextManager[bool]:
-        """Whether nobody else, in any process, has one on this subject."""
+    def claim_on(self, subject: str) -> AbstractAsyncContextManager[Tenure | None]:
+        """None if anyone else, in any process, has one on this subject."""
         return self._owners.claim_on(subject)
 
     async def create(
@@ -267,93 +227,95 @@ class Journal:
         started, body = self.redactor.scrubbed(started)
         key = idempotency_key and self.redactor.text(idempotency_key)
         run, tenant, now = started.run_id, started.tenant, started.at
-        log = RunLog(self._database, self._owners, run, tenant, started.seq)
 
-        def insert(connection: sqlite3.Connection) -> None:
+        def insert(connection: Connection) -> RunLog:
             query = "SELECT id FROM runs WHERE tenant = ? AND idempotency_key = ?"
-            for (first,) in connection.execute(query, (tenant, key)):
+            for (first,) in () if key is None else connection.execute(query, (tenant, key)):
                 raise Conflict(f"Run {first} was already started with this idempotency key.", first)
             sharing = bool(started.settings.nats)
             found = tenant_limits.admit(
                 connection, self._owners, tenant, new=True, sharing=sharing, service=service
             )
-            log.tenant_is_capped = found.usd is not None
             connection.execute(
                 "INSERT INTO runs (id, tenant, task, created, updated, status, owner, service,"
                 " idempotency_key) VALUES (?, ?, ?, ?, ?, 'running', ?, ?, ?)",
                 (run, tenant, started.task, now, now, owner, service, key),
             )
-            insert_events(connection, run, tenant, [(started, body)])
+            insert_events(connection, run, tenant, [Entry(started, body)])
+            self._backend.note_workspace(connection, started.settings.dir)
+            tenure = self._owners.tenure_of(connection, run)
+            log = RunLog(self._database, self._owners, tenure, run, tenant, started.seq)
+            log.tenant_is_capped = found.usd is not None
+            return log
 
-        await self._database.write(insert)
-        return started, log
+        return started, await self._database.write(insert)
 
     async def claim(
-        self, run_id: str, owner: str, *, to_run: bool = True, sharing: bool = False
-    ) -> None:
+        self,
+        run_id: str,
+        owner: str,
+        *,
+        to_run: bool = True,
+        sharing: bool = False,
+        if_resumable: bool = False,
+    ) -> Tenure:
         """Become the run's one owner, until it ends or is released."""
 
-        def take(connection: sqlite3.Connection) -> None:
+        def take(connection: Connection) -> Tenure:
             self._owners.bury_dead(connection)
             row = connection.execute(
-                "SELECT owner, tenant FROM runs WHERE id = ?", (run_id,)
+                f"SELECT owner, tenant, {RESUMABLE} FROM runs WHERE id = :run",
+                {"run": run_id, "now": time.time()},
             ).fetchone()
             if not row:
-                raise UnknownRun(f"There is no run {run_id!r:.80}: see `outlay runs`.")
+                raise _unknown(run_id)
             if row[0]:
                 raise _running(run_id)
+            if if_resumable and not row[2]:
+                raise Conflict(f"Another process has dealt with run {run_id}.", run_id)
             if to_run:
                 tenant_limits.admit(connection, self._owners, row[1], new=False, sharing=sharing)
             connection.execute("UPDATE runs SET owner = ? WHERE id = ?", (owner, run_id))
+            return self._owners.tenure_of(connection, run_id)
 
-        await self._database.write(take)
+        return await self._database.write(take)
 
-    async def release(self, run_id: str, owner: str) -> None:
-        def let_go(connection: sqlite3.Connection) -> None:
+    async def release(self, run_id: str, owner: str, tenure: Tenure) -> None:
+        """It doesn't wait for a database that is away."""
+
+        def let_go(connection: Connection) -> None:
             query = "SELECT 1 FROM runs WHERE id = ? AND owner = ?"
-            if connection.execute(query, (run_id, owner)).fetchone():
+            if connection.execute(query, (run_id, owner)).fetchone() and tenure.holds(connection):
                 disown(connection, run_id)
 
-        await self._database.write(let_go)
+        await self._database.write(let_go, patient=never)
 
     @asynccontextmanager
-    async def kept_still(self, run_id: str) -> AsyncIterator[None]:
+    async def kept_still(self, run_id: str) -> AsyncIterator[Tenure]:
         """Keep anyone from resuming the run. Raises `Conflict` if it is running."""
-        with ExitStack() as stack:
+        async with AsyncExitStack() as stack:
             try:
-                await self.claim(run_id, stack.enter_context(self.new_owner()), to_run=False)
-            except JournalError:  # While nothing can be written, nobody can resume it either.
+                owner = await stack.enter_async_context(self.new_owner())
+                tenure = await self.claim(run_id, owner, to_run=False)
+            except JournalError:  # While a file can't be written, nobody can resume it either.
+                if self.is_shared:
+                    raise
                 if (await self.record(run_id)).status in UNDER_WAY:
                     raise _running(run_id) from None
-            yield
+                tenure = Tenure()
+            yield tenure
 
-    def log_of(self, state: RunState) -> RunLog:
-        return RunLog(self._database, self._owners, state.id, state.tenant, state.seq)
+    def log_of(self, state: RunState, tenure: Tenure) -> RunLog:
+        return RunLog(self._database, self._owners, tenure, state.id, state.tenant, state.seq)
 
     async def _ids(self) -> set[str]:
         return await self._database.read(
             lambda c: {run for (run,) in c.execute("SELECT id FROM runs")}
         )
 
-    async def _records(
-        self, where: str, values: tuple[object, ...], longest_task: int | None = None
-    ) -> list[RunRecord]:
-        def select(connection: sqlite3.Connection) -> list[RunRecord]:
-            rows = connection.execute(f"SELECT {_COLUMNS} FROM runs WHERE {where}", values)
-            records = (self._record(*row) for row in rows)
-            return [msgspec.structs.replace(r, task=r.task[:longest_task]) for r in records]
 
-        return await self._owners.after_burying(select)
-
-    def _record(
-        self, owner: str | None, limit: int, spent: int, stored: str, *rest: Any
-    ) -> RunRecord:
-        run, tenant, task, created, status, reason, service, unconfirmed = rest
-        if stored in UNDER_WAY and not (owner and self._owners.alive(owner)):
-            status = "interrupted"  # There was no room to say so.
-        reason = None if status == "queued" else reason
-        money = limit / NANO, spent / NANO
-        return RunRecord(run, tenant, task, created, status, reason, *money, service, unconfirmed)
+def _unknown(run_id: str) -> UnknownRun:
+    return UnknownRun(f"There is no run {run_id!r:.80}: see `outlay runs`.")
 
 
 def _running(run_id: str) -> Conflict:

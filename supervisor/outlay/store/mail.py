@@ -1,6 +1,5 @@
 """Carries people's commands and decisions to whichever process owns a run, now or later."""
 
-import sqlite3
 import time
 from typing import Any
 
@@ -11,6 +10,8 @@ from outlay.model.redaction import Redactor
 from outlay.spec.approvals import ApprovalRequest, Decision
 from outlay.spec.commands import Command, Decide
 from outlay.store.database import Database
+from outlay.store.signals import MAIL
+from outlay.store.sql import Connection
 from outlay_protocol.pulse import Pulse
 
 
@@ -36,7 +37,7 @@ class Mail:
         rows = await self._database.read(
             lambda connection: connection.execute(
                 "SELECT request FROM approvals JOIN runs ON runs.id = run"
-                " WHERE NOT decided AND expires > ? AND tenant = coalesce(?, tenant)"
+                " WHERE decided = 0 AND expires > ? AND tenant = coalesce(?, tenant)"
                 " AND run = coalesce(?, run) ORDER BY approvals.rowid DESC",
                 (time.time(), tenant, run_id),
             ).fetchall()
@@ -46,10 +47,10 @@ class Mail:
     async def decide(self, approval: str, decision: Decision, *, tenant: str | None = None) -> str:
         """Record the first decision on a request, and return its run's id."""
 
-        def record(connection: sqlite3.Connection) -> str:
+        def record(connection: Connection) -> str:
             row = connection.execute(
                 "SELECT run, expires FROM approvals JOIN runs ON runs.id = run"
-                " WHERE approvals.id = ? AND NOT decided AND tenant = coalesce(?, tenant)",
+                " WHERE approvals.id = ? AND decided = 0 AND tenant = coalesce(?, tenant)",
                 (approval, tenant),
             ).fetchone()
             if not row:
@@ -70,8 +71,8 @@ class Mail:
         """Each letter's id, run and command. They stay until `discard`, so none can be lost."""
         rows = await self._database.read(
             lambda connection: connection.execute(
-                "SELECT inbox.id, run, command FROM inbox CROSS JOIN runs ON runs.id = run"
-                " WHERE owner = ? ORDER BY inbox.id",
+                "SELECT inbox.id, run, command FROM inbox CROSS JOIN runs"
+                " WHERE runs.id = run AND owner = ? ORDER BY inbox.id",
                 (owner,),
             ).fetchall()
         )
@@ -82,10 +83,12 @@ class Mail:
             lambda connection: connection.execute("DELETE FROM inbox WHERE id = ?", (letter,))
         )
 
-    def _post(self, connection: sqlite3.Connection, run_id: str, command: Command) -> int:
+    def _post(self, connection: Connection, run_id: str, command: Command) -> int:
         _, body = self._redactor.aware_of(command).scrubbed(command)
-        query = "INSERT INTO inbox (run, command) VALUES (?, ?)"
-        return connection.execute(query, (run_id, body)).lastrowid or 0
+        connection.signal(MAIL)
+        query = "INSERT INTO inbox (run, command) VALUES (?, ?) RETURNING id"
+        [(letter,)] = connection.execute(query, (run_id, body)).fetchall()
+        return int(letter)
 
 
 def _read(body: Any, kind: Any) -> Any:

@@ -1,108 +1,59 @@
-"""Tells a live owner of runs from a dead one.
+"""Each run has one owner at a time. A dead owner is buried, which sets its runs free."""
 
-Each holds a lock on a file of its own, which the kernel lets go of however the process ends.
-Unlike a process id, that can't be reused, and works across containers that share the folder.
-"""
+import math
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
 
-import fcntl
-import hashlib
-import os
-import secrets
-import sqlite3
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
-from outlay.errors import JournalError
 from outlay.store import holds
-from outlay.store.database import Database, Operation, T
+from outlay.store.sql import Connection, Operation, T
 
 
-class Owners:
-    def __init__(self, database: Database) -> None:
-        self._database, journal = database, database.path
-        self._folder = journal and journal.with_name(f"{journal.name}-owners")
-        self._here: set[str] = set()
+class Tenure:
+    """An owner's hold on a run or a subject. This kind lasts as long as its process."""
 
-    @contextmanager
-    def register(self) -> Iterator[str]:
-        owner = secrets.token_hex(8)
-        lock = self._lock(owner)
-        self._here.add(owner)
-        try:
-            yield owner
-        finally:
-            self._here.remove(owner)
-            if self._folder and lock is not None:
-                (self._folder / owner).unlink(missing_ok=True)
-                os.close(lock)
+    @property
+    def until(self) -> float:
+        """The `uptime` before which it can't be taken away."""
+        return math.inf
 
-    @contextmanager
-    def claim_on(self, subject: str) -> Iterator[bool]:
-        """Whether it was free. It is let go of once the block or the process ends."""
-        # The file stays, since another could lock it just as it was removed.
-        name = f"claim-{hashlib.sha256(subject.encode()).hexdigest()[:32]}"
-        with ExitStack() as holding:
-            free = name not in self._here
-            try:
-                if free and (lock := self._lock(name, fcntl.LOCK_NB)) is not None:
-                    holding.callback(os.close, lock)
-            except BlockingIOError:
-                free = False
-            if free:
-                self._here.add(name)
-                holding.callback(self._here.remove, name)
-            yield free
-
-    def alive(self, owner: str) -> bool:
-        if owner in self._here or not self._folder:
-            return owner in self._here
-        try:
-            with (self._folder / owner).open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            return False
-        (self._folder / owner).unlink(missing_ok=True)
+    @property
+    def is_lost(self) -> bool:
         return False
 
-    def bury_dead(self, connection: sqlite3.Connection) -> None:
+    @property
+    def is_sure(self) -> bool:
+        """It has time enough left to start something."""
+        return True
+
+    def holds(self, connection: Connection) -> bool:
+        """By the database's own word."""
+        return True
+
+    def guard(self, connection: Connection) -> None:
+        """Fail the write if the run has been taken away."""
+
+
+class Owners(Protocol):
+    def register(self) -> AbstractAsyncContextManager[str]:
+        """A name that is alive until the block or the process ends."""
+
+    def claim_on(self, subject: str) -> AbstractAsyncContextManager[Tenure | None]:
+        """None if anyone else, in any process, has one."""
+
+    def tenure_of(self, connection: Connection, run: str) -> Tenure:
+        """Call this in the transaction that gives the run its owner."""
+
+    def seems_alive(self, owner: str) -> bool:
+        """For an owner that is on record, in case there was no room to bury it."""
+
+    def bury_dead(self, connection: Connection) -> None:
         """Free the runs of every dead owner, and settle their holds."""
-        owners = connection.execute("SELECT DISTINCT owner FROM runs WHERE owner IS NOT NULL")
-        for (owner,) in owners.fetchall():
-            if not self.alive(owner):
-                runs = connection.execute("SELECT id FROM runs WHERE owner = ?", (owner,))
-                for (run,) in runs.fetchall():
-                    disown(connection, run)
 
     async def after_burying(self, select: Operation[T]) -> T:
         """Read with the dead owners' runs set free, or as they stand if nothing can be written."""
 
-        def bury_and_select(connection: sqlite3.Connection) -> T:
-            self.bury_dead(connection)
-            return select(connection)
 
-        try:
-            return await self._database.write(bury_and_select, durable=False)
-        except JournalError:
-            return await self._database.read(select)
-
-    def _lock(self, owner: str, how: int = 0) -> int | None:
-        if not self._folder:
-            return None
-        try:
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-            lock = os.open(self._folder / owner, os.O_CREAT | os.O_RDWR, 0o600)
-            fcntl.flock(lock, fcntl.LOCK_EX | how)
-        except BlockingIOError:
-            os.close(lock)
-            raise
-        except OSError as error:
-            raise JournalError(f"Can't take a lock in {self._folder} ({error}).") from error
-        return lock
-
-
-def disown(connection: sqlite3.Connection, run: str) -> None:
+def disown(connection: Connection, run: str) -> None:
     holds.abandon(connection, run)
     connection.execute(
         "UPDATE runs SET owner = NULL,"

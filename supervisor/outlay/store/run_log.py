@@ -1,41 +1,68 @@
 """Appends one run's events, and keeps the tables that are derived from them in step."""
 
-import sqlite3
+from typing import NamedTuple
 
 import msgspec
 
 from outlay import events
-from outlay.errors import JournalError
+from outlay.errors import JournalError, RunLost
 from outlay.money.caps import Grant
-from outlay.store import holds, tenant_limits
-from outlay.store.database import Database, Operation, T
-from outlay.store.owners import Owners, disown
+from outlay.store import following, holds, tenant_limits
+from outlay.store.database import Database
+from outlay.store.owners import Owners, Tenure, disown
 from outlay.store.pages import PAGE_BYTES
+from outlay.store.signals import MAIL
+from outlay.store.sql import Connection, Operation, T
 from outlay_protocol.budget import nano_dollars
 from outlay_protocol.errors import OutlayError
+from outlay_protocol.pulse import Pulse
 
-Encoded = tuple[events.AnyEvent, bytes]
+_A_CANCEL = b'{"type":"cancel"'
+
+
+class Entry(NamedTuple):
+    event: events.AnyEvent
+    body: bytes
+    settles: events.Held | None = None
 
 
 class RunLog:
     def __init__(
-        self, database: Database, owners: Owners, run_id: str, tenant: str, stored: int = 0
+        self,
+        database: Database,
+        owners: Owners,
+        tenure: Tenure,
+        run_id: str,
+        tenant: str,
+        stored: int,
     ) -> None:
         self._database, self._owners, self._run, self._tenant = database, owners, run_id, tenant
-        self._unwritten: list[Encoded] = []
+        self.tenure = tenure
+        self._held: dict[int, events.Held] = {}
+        self._unwritten: list[Entry] = []
         self._unwanted: list[str] = []
-        self._latest: list[Encoded] = []
+        self._latest: list[Entry] = []
         self.appended = self.submitted = self.stored = stored
         """The `seq` of the last event to be queued, to be sent for writing, and to be written."""
         self.queued = self._said_queued = False
         """It waits for a place. That ends with its owner, so it is a status and not an event."""
+        self.committed = Pulse()
         self.failure: JournalError | None = None
+        self._is_patient, self._is_followed = True, False
         # As of the last write:
         self.tenant_is_capped = True
         self.tenant_warning: str | None = None
 
+    @property
+    def is_lost(self) -> bool:
+        """Another process may be running it."""
+        return self.tenure.is_lost or isinstance(self.failure, RunLost)
+
     def append(self, event: events.AnyEvent, body: bytes) -> None:
-        self._unwritten.append((event, body))
+        if isinstance(event, events.Held):
+            self._held[event.seq] = event
+        settles = self._held.pop(event.hold, None) if isinstance(event, events.Settled) else None
+        self._unwritten.append(Entry(event, body, settles))
         self.appended = event.seq
 
     async def commit(self, *, durable: bool = True) -> None:
@@ -43,15 +70,37 @@ class RunLog:
         if self.stored < self.appended or self.failure:
             await self._write(lambda _: None, durable=durable)
 
+    async def confirm(self) -> None:
+        """Return at a moment when the run is sure to be this process's for a while yet."""
+        while not self.tenure.is_sure:
+            await self._write(lambda _: None, durable=False)
+
+    def stop_waiting(self) -> None:
+        """While the database is away, writes fail from now on. They are made once it is back."""
+        self._is_patient = False
+        self._database.absence.changed.send()
+
+    async def share_news(self) -> None:
+        """Wake the processes that follow it, now and at each later write."""
+        self._is_followed = True
+        await self._write(lambda _: None, durable=False)
+
+    async def share_text(self, text: str, withdrawn: str | None = None) -> None:
+        """Add to the answer so far, as other processes see it, or take it back for a reason."""
+        await self._write(
+            lambda connection: following.add_text(connection, self._run, text, withdrawn),
+            durable=False,
+        )
+
     async def store_status(self) -> None:
         if self.queued != self._said_queued:
             await self._write(lambda _: None, durable=False)
 
     def just_stored(self, after: int) -> list[events.AnyEvent]:
         """For a reader that keeps up, the events above `after`. For any other, none."""
-        if not self._latest or self._latest[0][0].seq > after + 1:
+        if not self._latest or self._latest[0].event.seq > after + 1:
             return []
-        return [events.decode(body) for event, body in self._latest if event.seq > after]
+        return [events.decode(body) for event, body, _ in self._latest if event.seq > after]
 
     async def reserve(self, name: str, least: int, most: int) -> Grant:
         """Set nano-dollars of the tenant's cap aside, for a `ModelCalled` to take up by name."""
@@ -69,10 +118,13 @@ class RunLog:
         status = "queued" if self.queued else "running"
         has_new_status, self._said_queued = self.queued != self._said_queued, self.queued
 
-        def operation(connection: sqlite3.Connection) -> T:
-            newest = connection.execute("SELECT max(seq) FROM events WHERE run = ?", (self._run,))
-            if newest.fetchone() != (last - len(batch),):  # Going on would leave a hole.
-                raise self.failure or JournalError("The journal has lost some of the run's events.")
+        def operation(connection: Connection) -> T:
+            self.tenure.guard(connection)
+            connection.require(  # Or going on would leave a hole.
+                "(SELECT max(seq) FROM events WHERE run = ?) = ?",
+                (self._run, last - len(batch)),
+                self.failure or JournalError("The journal has lost some of the run's events."),
+            )
             for name in unwanted:
                 holds.release(connection, self._run, name)
             insert_events(connection, self._run, self._tenant, batch)
@@ -81,38 +133,44 @@ class RunLog:
                     "UPDATE runs SET status = ? WHERE id = ? AND status IN ('running', 'queued')",
                     (status, self._run),
                 )
-            self.tenant_is_capped, warning = tenant_limits.standing(connection, self._tenant)
-            self.tenant_warning = warning or self.tenant_warning
+            tenant_limits.standing(connection, self._tenant, self._hear_of_tenant)
+            if self._is_followed:
+                connection.signal(following.news_of(self._run))
             return then(connection)
 
         try:
-            value = await self._database.write(operation, durable=durable)
+            value = await self._database.write(
+                operation, durable=durable, patient=lambda: self._is_patient
+            )
         except OutlayError as error:
-            self.failure = self.failure or JournalError(str(error))
+            failure = error if isinstance(error, JournalError) else JournalError(str(error))
+            self.failure = self.failure or failure
             raise self.failure from None
         if last > self.stored:
-            fits_a_page = sum(len(body) for _, body in batch) <= PAGE_BYTES
+            fits_a_page = sum(len(entry.body) for entry in batch) <= PAGE_BYTES
             self.stored, self._latest = last, batch if fits_a_page else []
+            self.committed.send()
         return value
 
+    def _hear_of_tenant(self, is_capped: bool, warning: str | None) -> None:
+        self.tenant_is_capped, self.tenant_warning = is_capped, warning or self.tenant_warning
 
-def insert_events(
-    connection: sqlite3.Connection, run: str, tenant: str, batch: list[Encoded]
-) -> None:
-    rows = [(run, event.seq, body) for event, body in batch]
+
+def insert_events(connection: Connection, run: str, tenant: str, batch: list[Entry]) -> None:
+    rows = [(run, entry.event.seq, entry.body) for entry in batch]
     connection.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
-    for event, _ in batch:
-        _derive(connection, run, tenant, event)
+    for entry in batch:
+        _derive(connection, run, tenant, entry)
 
 
-def _derive(connection: sqlite3.Connection, run: str, tenant: str, event: events.AnyEvent) -> None:
-    match event:
+def _derive(connection: Connection, run: str, tenant: str, entry: Entry) -> None:
+    match event := entry.event:
         case events.ModelCalled(reserved=str(reserved)) | events.FeeHeld(reserved=str(reserved)):
             holds.take_up(connection, run, reserved, str(event.seq), event.held.nano_usd)
         case events.ModelCalled() | events.FeeHeld():
             holds.place(connection, tenant, run, str(event.seq), event.held.nano_usd, sent=True)
         case events.ModelReplied() | events.FeePaid():
-            holds.settle(connection, run, event)
+            holds.settle(connection, run, event, entry.settles)
         case events.ApprovalRequested(request=request):
             connection.execute(
                 "INSERT INTO approvals (id, run, expires, request) VALUES (?, ?, ?, ?)",
@@ -134,6 +192,8 @@ def _derive(connection: sqlite3.Connection, run: str, tenant: str, event: events
             )
             # A cancel that came too late must not end a later resume.
             if status not in ("parked", "waiting"):
-                late = "DELETE FROM inbox WHERE run = ? AND CAST(command AS TEXT) LIKE ?"
-                connection.execute(late, (run, '{"type":"cancel"%'))
+                late = "DELETE FROM inbox WHERE run = ? AND CAST(command AS BLOB) BETWEEN ? AND ?"
+                connection.execute(late, (run, _A_CANCEL, _A_CANCEL + b"\xff"))
+            elif event.parked:
+                connection.signal(MAIL)
             disown(connection, run)

@@ -1,5 +1,9 @@
 """The journal's tables. Each entry takes a journal from one format version to the next."""
 
+from collections.abc import Iterator
+
+from outlay.errors import JournalError
+
 MIGRATIONS = [
     """
     CREATE TABLE runs (
@@ -93,3 +97,18 @@ WITHOUT_CHARGES = (1, 2)
 SAME_TABLES_SINCE = 1
 """Later formats only add tables. So with no room to migrate a journal of this format or later, it
 can still be read and pruned, with those tables in memory."""
+
+
+def steps_from(version: int, journal: object) -> Iterator[tuple[int, list[str]]]:
+    """Each later format, with the statements that lead to it."""
+    if version > len(MIGRATIONS):
+        raise too_new(journal, version)
+    for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        yield number, [statement for statement in script.split(";") if statement.strip()]
+
+
+def too_new(journal: object, version: int) -> JournalError:
+    return JournalError(
+        f"The journal at {journal} is of format {version}, which this Outlay is too old to read:"
+        " upgrade Outlay."
+    )

@@ -1,11 +1,10 @@
 """The tenants, with the limits on what each may spend and on how many runs it may start."""
 
-import sqlite3
-
 from outlay.money.caps import Period, Tenant, check_cap
 from outlay.store import tenant_limits
 from outlay.store.database import Database
 from outlay.store.owners import Owners
+from outlay.store.sql import Connection
 from outlay_protocol.budget import LARGEST_COUNT, nano_dollars, require_positive
 
 
@@ -29,8 +28,10 @@ class Tenants:
             if count is not None:
                 require_positive(limit, count, (int,), LARGEST_COUNT)
 
-        def save(connection: sqlite3.Connection) -> Tenant:
-            connection.execute("INSERT OR IGNORE INTO tenants (name) VALUES (?)", (name,))
+        def save(connection: Connection) -> Tenant:
+            connection.execute(
+                "INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", (name,)
+            )
             connection.execute(
                 "UPDATE tenants SET nano_usd = coalesce(?, nano_usd), per = coalesce(?, per),"
                 " runs_per_minute = coalesce(?, runs_per_minute),"
@@ -45,7 +46,7 @@ class Tenants:
         return await self._owners.after_burying(lambda c: tenant_limits.find(c, name))
 
     async def list(self) -> list[Tenant]:
-        def find(connection: sqlite3.Connection) -> list[Tenant]:
+        def find(connection: Connection) -> list[Tenant]:
             names = connection.execute("SELECT name FROM tenants ORDER BY name").fetchall()
             return [tenant_limits.find(connection, name) for (name,) in names]
 
@@ -55,7 +56,8 @@ class Tenants:
         """Make a place here for a tenant of a NATS server, and note if its cap is kept there."""
         query = (
             "INSERT INTO tenants (name, shared_at) VALUES (?, ?)"
-            " ON CONFLICT DO UPDATE SET shared_at = coalesce(excluded.shared_at, shared_at)"
+            " ON CONFLICT (name)"
+            " DO UPDATE SET shared_at = coalesce(excluded.shared_at, tenants.shared_at)"
         )
         await self._database.write(lambda c: c.execute(query, (name, shared_at)).close())
 

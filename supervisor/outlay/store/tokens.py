@@ -2,12 +2,12 @@
 
 import hashlib
 import secrets
-import sqlite3
 import time
 
 import msgspec
 
 from outlay.store.database import Database
+from outlay.store.sql import Connection
 from outlay_protocol.errors import UsageError
 
 _ID_LENGTH = 12
@@ -27,29 +27,25 @@ class Tokens:
 
     async def create(self, tenant: str) -> str:
         """Make a token. It can't be had again."""
-        token = f"outlay_{secrets.token_urlsafe(32)}"
+        return await self._database.write(lambda connection: _insert(connection, tenant))
 
-        def insert(connection: sqlite3.Connection) -> None:
-            if not connection.execute("SELECT 1 FROM tenants WHERE name = ?", (tenant,)).fetchone():
-                raise UsageError(
-                    f"There is no tenant {tenant!r}: create it with `outlay tenant set`."
-                )
-            connection.execute(
-                "INSERT INTO tokens (hash, tenant, created) VALUES (?, ?, ?)",
-                (_hash(token), tenant, time.time()),
-            )
+    async def create_first(self, tenant: str) -> str | None:
+        """None if the tenant has ever had one, so that of several servers only one makes it."""
 
-        await self._database.write(insert)
-        return token
+        def insert(connection: Connection) -> str | None:
+            had = connection.execute("SELECT 1 FROM tokens WHERE tenant = ? LIMIT 1", (tenant,))
+            return None if had.fetchall() else _insert(connection, tenant)
+
+        return await self._database.write(insert)
 
     async def tenant_of(self, token: str) -> str | None:
         """None if the token is unknown or revoked."""
-        query = "SELECT tenant FROM tokens WHERE hash = ? AND NOT revoked"
+        query = "SELECT tenant FROM tokens WHERE hash = ? AND revoked = 0"
         row = await self._database.read(lambda c: c.execute(query, (_hash(token),)).fetchone())
         return row[0] if row else None
 
     async def revoke(self, token_or_id: str) -> None:
-        def mark(connection: sqlite3.Connection) -> None:
+        def mark(connection: Connection) -> None:
             if not connection.execute(
                 "UPDATE tokens SET revoked = 1 WHERE hash = ? OR substr(hash, 1, ?) = ?",
                 (_hash(token_or_id), _ID_LENGTH, token_or_id),
@@ -71,6 +67,17 @@ class Tokens:
             TokenRecord(digest[:_ID_LENGTH], owner, created, bool(revoked))
             for digest, owner, created, revoked in rows
         ]
+
+
+def _insert(connection: Connection, tenant: str) -> str:
+    if not connection.execute("SELECT 1 FROM tenants WHERE name = ?", (tenant,)).fetchone():
+        raise UsageError(f"There is no tenant {tenant!r}: create it with `outlay tenant set`.")
+    token = f"outlay_{secrets.token_urlsafe(32)}"
+    connection.execute(
+        "INSERT INTO tokens (hash, tenant, created) VALUES (?, ?, ?)",
+        (_hash(token), tenant, time.time()),
+    )
+    return token
 
 
 def _hash(token: str) -> str:

@@ -7,7 +7,8 @@ import anyio.to_thread
 import msgspec
 
 from outlay.events import AnyEvent, Event, RunEnded
-from outlay.store.journal import Journal, Standing
+from outlay.store.journal import Journal
+from outlay.store.records import Standing
 from outlay.web.entries import AnyEntry, entries_of
 from outlay_protocol.messages import Effect
 

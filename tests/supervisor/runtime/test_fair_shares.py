@@ -99,7 +99,7 @@ async def test_another_process_can_see_steer_and_cancel_a_queued_run(tmp_path):
                 await elsewhere.cancel(dropped.id)
                 await until(lambda: dropped.done and kept.state.instructions)
         assert await statuses(other) == {"parked": 2, "cancelled": 1}
-        with other.new_owner() as dying:
+        async with other.new_owner() as dying:
             await other.claim(kept.id, dying)
             await other._database.write(
                 lambda c: c.execute("UPDATE runs SET status = 'queued' WHERE owner IS NOT NULL")

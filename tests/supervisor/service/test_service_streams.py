@@ -7,6 +7,7 @@ from outlay import events
 from outlay.concurrency import task_group
 from outlay.service import frames
 from outlay.service.public_events import public_json
+from outlay.store.owners import Tenure
 from outlay.testing import Reply, ScriptedModel
 from outlay.web import view
 from outlay_protocol.messages import FileChange
@@ -18,7 +19,7 @@ async def test_a_stalled_stream_holds_little_and_loses_nothing_of_large_events()
     async with supervising(ScriptedModel()) as supervisor:
         run = await supervisor.start("Go.", attachments=[b"a line\n" * 2_000])
         await run.result()
-        journal, log = supervisor.journal, supervisor.journal.log_of(run.state)
+        journal, log = supervisor.journal, supervisor.journal.log_of(run.state, Tenure())
         edit = FileChange("a.txt", b"a" * 10**6, b"b" * 10**6)
         large = [events.ToolStarted("w", "c", "edit_file", "write", True, edit)]
         large += [events.Steered("é" * size, None) for size in (10**6, *[30_000] * 20)]

@@ -13,7 +13,7 @@ import anyio.to_thread
 import pytest
 
 from outlay import BUILTIN_TOOLS, Budget, JournalError
-from outlay.store.pruning import keep_room
+from outlay.store.sqlite.pruning import keep_room
 from outlay.testing import ScriptedModel, call
 from support.programs import require
 from support.rig import job, run, supervising

@@ -157,11 +157,3 @@ async def test_a_caller_that_asyncio_cancels_at_any_point_leaves_no_run_adrift(t
         tenant = await supervisor.tenants.get("default")
     assert statuses.count("cancelled") > 40
     assert (tenant.held_usd, tenant.spent_usd >= model.usd) == (0, True)
-
-
-async def test_a_claim_keeps_out_another_opening_of_the_journal(tmp_path):
-    async with Journal(tmp_path / "j.db") as one, Journal(tmp_path / "j.db") as other:
-        with one.claim_on("batch") as first, other.claim_on("batch") as second:
-            assert (first, second) == (True, False)
-        with other.claim_on("batch") as later:
-            assert later

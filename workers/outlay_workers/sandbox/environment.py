@@ -11,7 +11,7 @@ _SECRET_VARIABLE = re.compile(
     r"|^GIT_CONFIG_(COUNT|VALUE_)",
     re.IGNORECASE,
 )
-_URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@|(nats|tls)://[^/\s@]+@")
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@|(nats|tls)://[^/\s@]+@|\bpassword *=")
 _LET_IN = re.compile(
     r"""PATH | HOME | USER | LOGNAME | SHELL | TZ | CI | LANG(UAGE)? | LC_\w+ | SOURCE_DATE_EPOCH
     | VIRTUAL_ENV | PYTHON\w+ | PYTEST_\w+ | DJANGO_SETTINGS_MODULE | CONDA_(PREFIX|DEFAULT_ENV)

@@ -133,6 +133,7 @@ class Hold:
         self._promise.close()
         self._call = self._recorder.emit(call)
         await self._recorder.commit()
+        await self._recorder.log.confirm()
         await anyio.lowlevel.checkpoint_if_cancelled()
         return bool(call.reserved) or not self._recorder.log.tenant_is_capped
 

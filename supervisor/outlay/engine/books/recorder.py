@@ -33,7 +33,7 @@ class Recorder:
         self.state, self.log, self.clock = state, log, clock
         self.redactor, self._listeners, self._on_change = redactor, listeners, on_change
         self.changed = Pulse()
-        self.committed = Pulse()
+        self.committed = log.committed
         self.draft = Draft(redactor)
 
     def emit(self, event: E) -> E:
@@ -61,7 +61,6 @@ class Recorder:
         if (warning := self.log.tenant_warning) and not self.state.ended:
             self.log.tenant_warning = None
             self.emit(events.Alert("tenant", "warning", warning))
-        self.committed.send()
 
     def _warn_if_near_limit(self) -> None:
         run = self.state.ledger.run

@@ -32,7 +32,7 @@ _OTHER_TOKENIZER = 2
 _AUTO = {"type": "auto"}
 
 Recall = Callable[[str], AsyncIterator[tuple[events.ModelCalled, events.ModelReplied]]]
-"""Gives a tenant's latest calls from the journal."""
+"""Gives a tenant's latest calls from the journal, each once."""
 
 
 class Prompt(NamedTuple):
@@ -124,7 +124,7 @@ class Conversations:
         return all(hash(seal) in self._thoughts for seal in _seals_in(request.messages))
 
     async def recall(self, tenant: str) -> None:
-        """For a program that carries on a conversation from before this supervisor."""
+        """For a program that carries on a conversation from before, or from another replica."""
         async for call, reply in self._recall(tenant):
             self.remember_thinking(call, reply)
 

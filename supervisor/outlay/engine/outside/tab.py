@@ -20,6 +20,7 @@ from outlay.engine.outside.passage import Client, Passage
 from outlay.engine.outside.refusals import Refusal
 from outlay.engine.outside.request import OutsideRequest
 from outlay.errors import JournalError
+from outlay.model.blocks import has_thinking
 from outlay_protocol.pulse import Pulse
 
 _LINGER_SECONDS = 5.0
@@ -45,7 +46,7 @@ class Tab:
         self._line = anyio.Lock(fast_acquire=True)
         self._requests: set[anyio.CancelScope] = set()
         self._one_ended = Pulse()
-        self._closed = self._has_recalled = False
+        self._closed = False
 
     @property
     def is_idle(self) -> bool:
@@ -64,6 +65,8 @@ class Tab:
                 while not replied:
                     replied = await self._attempt(Call(request, dialogue), client)
             self.last_failure = None
+            if has_thinking(replied.content):  # Its next request may go to another process.
+                await self._recorder.commit(durable=False)
             if replied.error:
                 raise Refusal(502, replied.error, may_pass=True)
 
@@ -126,9 +129,8 @@ class Tab:
         return replied
 
     async def _with_thinking_known(self, request: OutsideRequest) -> OutsideRequest:
-        if not (self._has_recalled or self._conversations.knows_its_thinking(request)):
+        if not self._conversations.knows_its_thinking(request):
             await self._conversations.recall(self._recorder.state.tenant)
-            self._has_recalled = True
         return self._conversations.without_wrap_up_thinking(request)
 
     @contextmanager
@@ -145,6 +147,8 @@ class Tab:
             finally:
                 self._requests.remove(scope)
                 self._one_ended.send()
+        if self._recorder.log.is_lost and self.stopping.is_shared:
+            raise Refusal(503, "The server was held up: try again.", may_pass=True)
         stop = self._controls.halted or self.stopping.stop
         ended = self._terms.worker.outcome
         raise refusals.stopped(stop or Stop(ended.stop_reason if ended else "done"))

@@ -1,7 +1,7 @@
 """Puts a run together from its parts, giving each only what it uses."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,7 @@ from outlay.snapshots.archive import Snapshots
 from outlay.spec.approvals import Approver, PlanReviewer
 from outlay.spec.settings import Code
 from outlay.store.mail import Mail
+from outlay_protocol.messages import ToolSpec
 from outlay_workers.tools import AnyTool
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class Services:
 
     gateway: "Gateway"
     processes: ProcessSource
+    without_hosts: ProcessSource | None
+    """If `processes` are on hosts, what serves a worker that has no tool to run there."""
     host_tools: Mapping[str, AnyTool]
     context_types: Mapping[str, Any]
     """By tool, for those that ask for a type."""
@@ -52,6 +55,11 @@ class Services:
     approver: Approver | None
     plan_reviewer: PlanReviewer | None
     shared_caps: SharedCaps | None
+
+    def processes_for(self, tools: Iterable[ToolSpec]) -> ProcessSource:
+        if self.without_hosts and all(tool.host for tool in tools):
+            return self.without_hosts
+        return self.processes
 
 
 def conductor_for(
@@ -72,7 +80,7 @@ def conductor_for(
     tabs = Tabs(gateway, proxy, conversations, meter, treasury, controls, recorder)
     crew = Crew(
         gateway,
-        services.processes,
+        services.processes_for,
         toolkit,
         approvals,
         history,

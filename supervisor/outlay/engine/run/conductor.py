@@ -92,7 +92,8 @@ class Conductor:
         finally:
             place.leave()
         parked = controls.parked and ending.stop is controls.halted and not is_account
-        goes_on_later = parked or (ending.stop and ending.stop.reason == "approval")
+        waits = ending.stop and ending.stop.reason == "approval"
+        goes_on_later = parked or waits or recorder.log.is_lost
         if recorder.state.sandboxed and not goes_on_later:
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(discard_scratch, recorder.state.id)

@@ -25,6 +25,7 @@ from outlay.money.policy import Appetite
 from outlay.money.prices import Usage
 from outlay.money.quote import Quote
 from outlay_protocol.pulse import Pulse
+from outlay_protocol.uptime import uptime
 
 if TYPE_CHECKING:
     from outlay.model.gateway import Gateway
@@ -60,7 +61,7 @@ class Attempts:
         self._assignment, self._worker = assignment, assignment.worker
         self._gateway, self._meter, self._treasury = gateway, meter, treasury
         self._emit, self._settings = recorder.emit, recorder.state.settings
-        self._draft = recorder.draft
+        self._draft, self._tenure = recorder.draft, recorder.log.tenure
         self.busy = False
         self.ended = Pulse()
         self.cached_at = anyio.current_time() - (time.time() - self._worker.cached_at)
@@ -87,7 +88,9 @@ class Attempts:
 
     async def attempt(self, order: Order, quote: Quote, output: int, turn: int) -> Reply | None:
         """The run must have room for it. None if the tenant's cap has none just now."""
-        reply = Reply(order.request.history.call_ids)
+        reply = Reply(
+            order.request.history.call_ids, may_leave=lambda: uptime() < self._tenure.until
+        )
         self.busy = True
         try:
             worst = quote.worst(output)

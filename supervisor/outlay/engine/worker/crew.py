@@ -1,6 +1,7 @@
 """A run's workers. This puts each one together from its parts, and sees it to its end."""
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import anyio
@@ -37,6 +38,7 @@ from outlay.money import policy
 from outlay.pool.pool import ProcessSource
 from outlay.state.worker import WorkerState
 from outlay_protocol.budget import Amount
+from outlay_protocol.messages import ToolSpec
 from outlay_workers.toolbox import Toolbox
 
 if TYPE_CHECKING:
@@ -47,7 +49,7 @@ class Crew:
     def __init__(
         self,
         gateway: "Gateway",
-        processes: ProcessSource,
+        processes_for: Callable[[Iterable[ToolSpec]], ProcessSource],
         toolkit: Toolkit,
         approvals: Approvals,
         history: History,
@@ -57,7 +59,7 @@ class Crew:
         controls: Controls,
         recorder: Recorder,
     ) -> None:
-        self._gateway, self._processes, self._tabs = gateway, processes, tabs
+        self._gateway, self._processes_for, self._tabs = gateway, processes_for, tabs
         self._toolkit, self._approvals, self._history = toolkit, approvals, history
         self._meter, self._treasury, self._controls = meter, treasury, controls
         self._recorder, self._state = recorder, recorder.state
@@ -105,7 +107,7 @@ class Crew:
             guest = guest or functools.partial(run_command, worker, recorder, tabs.proxy)
             return ProgramLoop(terms, guest, tabs, place, self._history, controls, recorder)
 
-        slot = ProcessSlot(terms, recorder, self._processes, place, toolkit)
+        slot = ProcessSlot(terms, recorder, self._processes_for(tools.values()), place, toolkit)
         attempts = Attempts(terms, self._gateway, meter, treasury, recorder)
         fallback = Fallback(terms, self._gateway, recorder)
         retries = Retries(terms, attempts, fallback, slot, treasury, controls, recorder)

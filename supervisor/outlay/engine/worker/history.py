@@ -65,7 +65,7 @@ class History(anyio.AsyncContextManagerMixin):
                     await self._recover()
                 yield self
             finally:
-                if self._in_use:
+                if self._in_use and not self._recorder.log.is_lost:
                     with anyio.CancelScope(shield=True), contextlib.suppress(JournalError, OSError):
                         await anyio.to_thread.run_sync(self._in_use.tidy)
 
@@ -91,12 +91,14 @@ class History(anyio.AsyncContextManagerMixin):
     @contextlib.asynccontextmanager
     async def around_call(self, worker: str | None, *, is_command: bool) -> AsyncIterator[Cover]:
         if not self._watching:
+            await self._recorder.log.confirm()
             yield Cover()
             return
         archive = await self._archive()
         async with self._turn(worker, alone=is_command), task_group() as beating:
             async with self._looking:
                 shields = (await self._scan()).shields
+                await self._recorder.log.confirm()
                 self._callers.append(worker)
             try:
                 beating.start_soon(crashes.keep_beating, archive)
@@ -146,6 +148,7 @@ class History(anyio.AsyncContextManagerMixin):
 
     async def _scan(self) -> Scanner:
         """What has changed is the run's doing if it has a call under way, and else another's."""
+        await self._recorder.log.confirm()
         state, archive, by_run = self._state, await self._archive(), bool(self._callers)
         known, seq = state.files.since(self._scanned_at), state.seq
 

@@ -1,5 +1,6 @@
 """Runs a batch of cleared calls under their time limits, and kills a process that passes one."""
 
+import math
 from collections.abc import Callable
 
 import anyio
@@ -24,7 +25,7 @@ class Watchdog:
         self, worker: str, slot: ProcessSlot, hosted: Toolbox, report: Report, recorder: Recorder
     ) -> None:
         self._worker, self._slot, self._hosted, self._report = worker, slot, hosted, report
-        self._emit, self._commit = recorder.emit, recorder.commit
+        self._emit, self._commit, self._log = recorder.emit, recorder.commit, recorder.log
         self._clock, self._suspended = recorder.clock, recorder.clock.suspended
         self._on_other_machines = bool(recorder.state.settings.nats)
 
@@ -33,10 +34,17 @@ class Watchdog:
     ) -> bool:
         """Returns whether the process lived through it."""
         remote = {each.call.id: each for each in batch if not each.tool.host}
-        proceed = Proceed(list(remote), shields, {} if self._on_other_machines else endpoints)
-        if len(remote) == len(batch):
+        if has_hosted := len(remote) < len(batch):
+            await self._commit(durable=False)
+        await self._log.confirm()
+        proceed = Proceed(list(remote), shields)
+        if not self._on_other_machines:  # Hosts have leases of their own, and other clocks.
+            until = self._log.tenure.until
+            proceed = Proceed(
+                list(remote), shields, endpoints, None if until == math.inf else until
+            )
+        if not has_hosted:
             return await self._watch(remote, proceed)
-        await self._commit(durable=False)
         async with task_group() as hosting:
             for each in batch:
                 if each.tool.host:
@@ -88,6 +96,7 @@ class Watchdog:
         self._report(running.pop(message.call_id), result, message)
 
     async def _run_here(self, each: Cleared, endpoint: Endpoint | None) -> None:
+        await self._log.confirm()
         with self._clock.move_on_at(self._clock.now() + each.tool.timeout):
             finished = await self._hosted.run(each.call.id, endpoint=endpoint)
             return self._report(each, decode_envelope(finished.result), finished)

@@ -23,7 +23,7 @@ CENT = NANO // 100
 
 @asynccontextmanager
 async def metering(journal):
-    with journal.new_owner() as owner:
+    async with journal.new_owner() as owner:
         terms = "run", "Do it.", "default", Budget(usd=100), Settings(), [], "1", "1"
         started, log = await journal.create(events.RunStarted(*terms, seq=1), owner, None, None)
         yield Meter(Recorder(RunState(started), log, journal.redactor, Clock(0)))

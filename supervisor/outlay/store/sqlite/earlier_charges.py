@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 
 from outlay import events
 from outlay.store.charges import Charge, charge_for, money_event
+from outlay.store.sql import Connection
 
 
-def recover(connection: sqlite3.Connection) -> list[Charge]:
+def recover(connection: Connection) -> list[Charge]:
     """One for each tenant, day and model, and never more than `spend` has for that day."""
     spend = connection.execute("SELECT tenant, day, nano_usd FROM spend")
     unexplained = {(tenant, day): spent for tenant, day, spent in spend}
@@ -31,7 +32,7 @@ def recover(connection: sqlite3.Connection) -> list[Charge]:
 
 
 def _paid_calls(
-    connection: sqlite3.Connection, run: str, spent: int
+    connection: Connection, run: str, spent: int
 ) -> Iterator[tuple[events.Held, int, int]]:
     """Each with its cost, and the part of that which is unconfirmed."""
     unanswered: dict[int, events.Held] = {}

@@ -4,16 +4,15 @@ import contextlib
 import functools
 import os
 import shutil
-import sqlite3
 from pathlib import Path
 
 from outlay.errors import JournalError
 from outlay.store.database import Database
 from outlay.store.owners import Owners
+from outlay.store.sql import Connection
 
 _SPARE_BYTES = 2 * 2**20
 _EVENTS_AT_A_TIME = 20
-_OLD = "status NOT IN ('waiting', 'parked') AND updated <= ?"
 
 
 def keep_room(journal: Path) -> None:
@@ -26,10 +25,12 @@ def keep_room(journal: Path) -> None:
             file.write(os.urandom(max(wanted - kept, 0)))
 
 
-async def prune(database: Database, owners: Owners, before: float) -> int:
-    def delete(connection: sqlite3.Connection) -> int:
+async def prune(
+    database: Database, journal: Path | None, owners: Owners, is_old: str, before: float
+) -> int:
+    def delete(connection: Connection) -> int:
         owners.bury_dead(connection)
-        query = f"DELETE FROM runs WHERE owner IS NULL AND {_OLD}"
+        query = f"DELETE FROM runs WHERE owner IS NULL AND {is_old}"
         return connection.execute(query, (before,)).rowcount
 
     # Or some builds would write every freed page out again, as zeros. VACUUM does that job.
@@ -37,22 +38,24 @@ async def prune(database: Database, owners: Owners, before: float) -> int:
     try:
         count = await database.write(delete)
     except JournalError:
-        count = await _bit_by_bit(database, owners, before)
+        count = await _bit_by_bit(database, journal, owners, is_old, before)
     if count:
         # With no room to rewrite the file it keeps its size, and later runs use the freed pages.
         await _if_possible(database, "VACUUM")
         await _if_possible(database, "PRAGMA wal_checkpoint(TRUNCATE)")
-    if count and database.path:
-        keep_room(database.path)
+    if count and journal:
+        keep_room(journal)
     return count
 
 
-async def _bit_by_bit(database: Database, owners: Owners, before: float) -> int:
+async def _bit_by_bit(
+    database: Database, journal: Path | None, owners: Owners, is_old: str, before: float
+) -> int:
     """In transactions that fit into the spare room."""
 
-    def shorten(run: str, connection: sqlite3.Connection) -> int:
+    def shorten(run: str, connection: Connection) -> int:
         owners.bury_dead(connection)
-        query = f"SELECT 1 FROM runs WHERE id = ? AND owner IS NULL AND {_OLD}"
+        query = f"SELECT 1 FROM runs WHERE id = ? AND owner IS NULL AND {is_old}"
         if not connection.execute(query, (run, before)).fetchone():
             return 0
         deleted = connection.execute(
@@ -62,11 +65,11 @@ async def _bit_by_bit(database: Database, owners: Owners, before: float) -> int:
         ).rowcount
         return deleted or connection.execute("DELETE FROM runs WHERE id = ?", (run,)).rowcount
 
-    query = f"SELECT id, owner FROM runs WHERE {_OLD}"
+    query = f"SELECT id, owner FROM runs WHERE {is_old}"
     old = await database.read(lambda connection: connection.execute(query, (before,)).fetchall())
-    runs = [run for run, owner in old if not (owner and owners.alive(owner))]
-    if runs and database.path:
-        _spare(database.path).unlink(missing_ok=True)
+    runs = [run for run, owner in old if not (owner and owners.seems_alive(owner))]
+    if runs and journal:
+        _spare(journal).unlink(missing_ok=True)
     for run in runs:
         while await database.write(functools.partial(shorten, run), durable=False):
             await _if_possible(database, "PRAGMA wal_checkpoint")  # The next reuses the room.

@@ -4,16 +4,33 @@ import contextlib
 import os
 import sqlite3
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from outlay.errors import JournalError
-from outlay.store import charges, earlier_charges
+from outlay.store import charges, schema
 from outlay.store.schema import MIGRATIONS, SAME_TABLES_SINCE, WITHOUT_CHARGES
+from outlay.store.sql import Values
+from outlay.store.sqlite import earlier_charges, functions
+from outlay_protocol.errors import OutlayError
 
 _BUSY_SECONDS = 30
 
 
-def connect(path: Path | None, *, brief: bool = False) -> sqlite3.Connection:
+class SqliteConnection(sqlite3.Connection):
+    streams = True
+
+    def require(self, condition: str, values: Values, refusal: OutlayError) -> None:
+        if not self.execute(f"SELECT {condition}", values).fetchone()[0]:
+            raise refusal
+
+    def later(self, look: Callable[[], None]) -> None:
+        look()
+
+    def signal(self, topic: str) -> None:
+        pass
+
+
+def connect(path: Path | None, *, brief: bool = False) -> SqliteConnection:
     """A `brief` connection opens even on a full disk, where it keeps all others out."""
     if path:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -33,9 +50,10 @@ def is_busy(error: Exception) -> bool:
     return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
 
 
-def _open(path: Path | None, *, alone: bool) -> sqlite3.Connection:
-    connection = sqlite3.connect(path or ":memory:", _BUSY_SECONDS, isolation_level=None)
+def _open(path: Path | None, *, alone: bool) -> SqliteConnection:
+    connection = SqliteConnection(path or ":memory:", _BUSY_SECONDS, isolation_level=None)
     try:
+        functions.add_to(connection)
         if alone:  # Sharing takes a side file, for which there is no room.
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")
         _use_wal(connection)
@@ -55,18 +73,13 @@ def _open(path: Path | None, *, alone: bool) -> sqlite3.Connection:
 
 
 def _migrate(
-    connection: sqlite3.Connection, path: Path | None, earlier: list[charges.Charge]
+    connection: SqliteConnection, path: Path | None, earlier: list[charges.Charge]
 ) -> None:
     connection.execute("BEGIN IMMEDIATE")
     with connection:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if version > len(MIGRATIONS):
-            raise JournalError(
-                f"The journal at {path} is of format {version}, which this Outlay is too old to"
-                " read: upgrade Outlay."
-            )
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
-            for statement in script.split(";"):
+        for number, statements in schema.steps_from(version, path):
+            for statement in statements:
                 connection.execute(statement)
             connection.execute(f"PRAGMA user_version = {number}")
         if version in WITHOUT_CHARGES:  # Or another process has migrated it meanwhile.
@@ -74,7 +87,7 @@ def _migrate(
 
 
 def _migrate_in_memory(
-    connection: sqlite3.Connection, version: int, earlier: list[charges.Charge]
+    connection: SqliteConnection, version: int, earlier: list[charges.Charge]
 ) -> None:
     connection.execute("PRAGMA temp_store = MEMORY")
     for script in MIGRATIONS[version:]:
@@ -82,7 +95,7 @@ def _migrate_in_memory(
     charges.add(connection, *earlier)
 
 
-def _use_wal(connection: sqlite3.Connection) -> None:
+def _use_wal(connection: SqliteConnection) -> None:
     # SQLite doesn't wait for this one lock, which processes that start together contend for.
     give_up = time.monotonic() + _BUSY_SECONDS
     while True:

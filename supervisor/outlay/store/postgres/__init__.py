@@ -1,0 +1,1 @@
+"""A journal in Postgres, for replicas on any number of machines."""

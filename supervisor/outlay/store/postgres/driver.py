@@ -1,0 +1,179 @@
+"""Runs the journal's operations on Postgres, through lost connections and restarts.
+
+Every write takes the journal's one lock, so operations see what they would in SQLite. Every write
+also renews this process's lease, and leaves its number there as a receipt.
+"""
+
+import itertools
+import math
+import secrets
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import psycopg
+
+from outlay.errors import JournalAway, JournalError
+from outlay.store.postgres import schema
+from outlay.store.postgres.address import Address, cause_of
+from outlay.store.postgres.connection import PostgresConnection, Unmet
+from outlay.store.schema import MIGRATIONS, too_new
+from outlay.store.sql import Operation, T
+from outlay_protocol.errors import UsageError
+from outlay_protocol.uptime import uptime
+
+BEATS_A_LEASE = 5
+_RETRY_SECONDS = 0.2
+# A broken line, a lock or conflict, a full disk, too many clients, a shutdown, a standby.
+_PASSING = ("08", "40", "55P03", "53100", "53300", "57", "25006")
+_SESSION = """SELECT
+    set_config('statement_timeout', '0', false),
+    set_config('lock_timeout', '0', false),
+    set_config('extra_float_digits', '3', false),
+    set_config('jit', 'off', false),
+    CASE current_setting('synchronous_commit')
+        WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END
+"""
+
+
+class Lease(NamedTuple):
+    term: int
+    """It rises each time that the lease is found to have been taken away."""
+    until: float
+    """In `uptime`. It is counted from before the renewal was sent, so it is never too late."""
+
+
+class PostgresDriver:
+    blocks = is_remote = True
+
+    def __init__(self, address: Address) -> None:
+        self._address, self.beat = address, address.lease / BEATS_A_LEASE
+        self.holder = secrets.token_hex(8)
+        self.lease = Lease(0, -math.inf)
+        self.schema = self.journal_id = ""
+        self.in_touch_since = -math.inf
+        """The `uptime` since which nothing is known to have kept processes from renewing."""
+        self._connection: PostgresConnection | None = None
+        self._numbers, self._given_up = itertools.count(1), threading.Event()
+
+    def open(self, on_lost: Callable[[str], None]) -> None:
+        self._on_lost, connection = on_lost, self._connect()
+        self.journal_id = schema.migrate(connection, self.schema, self._address.name)
+        query = "SELECT extract(epoch FROM clock_timestamp() - pg_postmaster_start_time())::float8"
+        self.in_touch_since = uptime() - connection.execute(query).fetchone()[0]
+
+    def give_up(self) -> None:
+        self._given_up.set()
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.line.close()
+        self._connection = None
+
+    def read(self, operation: Operation[T]) -> T:
+        def attempt(connection: PostgresConnection) -> T:
+            value = operation(connection)
+            connection.finish()
+            return value
+
+        return self._until_done(attempt)
+
+    def write(self, operation: Operation[None], *, durable: bool) -> None:
+        """Each is durable, since this process outlives a crash of the server's."""
+        number, tries, in_doubt = next(self._numbers), itertools.count(1), False
+
+        def attempt(connection: PostgresConnection) -> None:
+            nonlocal in_doubt
+            if in_doubt and self._was_committed(connection, number):
+                return
+            in_doubt, began = False, uptime()
+            # One that freezes in mid-write is cut off. One on a slow line gets longer each time.
+            silence = round(1_000 * self.beat * next(tries))
+            connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+            terms = self.holder, number, self._address.lease, silence
+            self._begun = connection.execute("SELECT * FROM begin_write(?, ?, ?, ?)", terms), began
+            operation(connection)
+            connection.finish()
+            lease = self.lease_in_hand()
+            in_doubt = True
+            connection.line.execute("COMMIT")
+            self.lease = lease
+
+        self._until_done(attempt)
+
+    def lease_in_hand(self) -> Lease:
+        """As the write that is under way will leave it."""
+        rows, began = self._begun
+        version, term = rows.fetchone()
+        if version != len(MIGRATIONS):
+            raise _Outdated(version)
+        if uptime() - began > self.beat:
+            self.in_touch_since = uptime()
+        return Lease(term, began + self._address.lease)
+
+    def is_blameless(self, error: Exception) -> bool:
+        return isinstance(error, JournalAway | _Outdated)
+
+    def explained(self, error: Exception) -> Exception:
+        match error:
+            case Unmet():
+                return error.refusal
+            case _Outdated():
+                return too_new(self._address.name, *error.args)
+            case psycopg.DataError() | psycopg.errors.ProgramLimitExceeded():
+                return UsageError(f"The journal can't take that value ({cause_of(error)}).")
+            case psycopg.Error():
+                cause = cause_of(error)
+                return JournalError(f"The journal at {self._address.name} can't be used ({cause}).")
+        return error
+
+    def _until_done(self, attempt: Callable[[PostgresConnection], T]) -> T:
+        for failures in itertools.count():
+            try:
+                return self._or_roll_back(attempt, self._connection or self._reconnect())
+            except psycopg.Error as error:
+                line = self._connection and self._connection.line
+                if line and not line.closed and not (error.sqlstate or "").startswith(_PASSING):
+                    raise
+                self.close()
+                if failures:  # The first may only be a line that was dropped while idle.
+                    self._on_lost(cause_of(error))
+                if self._given_up.wait(_RETRY_SECONDS if failures else 0):
+                    break
+        raise JournalAway(f"The journal at {self._address.name} was out of reach as it closed.")
+
+    def _or_roll_back(
+        self, attempt: Callable[[PostgresConnection], T], connection: PostgresConnection
+    ) -> T:
+        try:
+            return attempt(connection)
+        except BaseException:
+            with suppress(psycopg.Error):
+                connection.abandon()
+            raise
+
+    def _was_committed(self, connection: PostgresConnection, number: int) -> bool:
+        """Under the lock, since the server may still be at work on it."""
+        connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        connection.execute(f"SELECT {schema.LOCK}")
+        query = "SELECT 1 FROM leases WHERE holder = ? AND commits = ?"
+        receipt = connection.execute(query, (self.holder, number))
+        connection.execute("COMMIT")
+        return bool(receipt.fetchone())
+
+    def _reconnect(self) -> PostgresConnection:
+        if self._given_up.is_set():
+            raise psycopg.OperationalError
+        connection, self.in_touch_since = self._connect(), uptime()
+        return connection
+
+    def _connect(self) -> PostgresConnection:
+        self._connection = connection = PostgresConnection(self._address.connect())
+        connection.execute(_SESSION)
+        self.schema = schema.enter(connection)
+        return connection
+
+
+class _Outdated(Exception):
+    """A newer process has migrated the journal."""

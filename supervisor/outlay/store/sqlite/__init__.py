@@ -1,0 +1,1 @@
+"""A journal in a file, for the processes of one machine."""
