@@ -253,14 +253,22 @@ def _script(request: Request) -> Reply | str | None:
     return call("search_files", pattern="total") if request.turn else call("list_files")
 
 
-def report(load: Load) -> None:
-    how = f"killed halfway, {load.resumed} runs resumed" if load.kill else "uninterrupted"
+def print_money(load: Load) -> None:
     calls = sum(model.calls for model in load.models.values())
-    print(f"\n{load.runs} runs, {load.at_once} at a time, {how}")
     print(f"  {load.seconds:.0f} s, {calls} model calls, {dict(load.endings)}")
     for name, model in load.models.items():
         money = f"billed ${model.usd:.4f}, charged ${load.spent[name]:.4f}"
         print(f"  {name}: {money}, cap ${load.caps[name]:g}")
+
+
+def print_faults(load: Load) -> None:
+    print("\n".join(f"  FAULT: {fault}" for fault in load.faults[:20]) or "  No faults.")
+
+
+def report(load: Load) -> None:
+    how = f"killed halfway, {load.resumed} runs resumed" if load.kill else "uninterrupted"
+    print(f"\n{load.runs} runs, {load.at_once} at a time, {how}")
+    print_money(load)
     if isinstance(load, Flood):
         flood = f"{load.places} running, {load.queue} queued, {load.refusals} refused"
         waits = f"{statistics.median(load.waits):.2f} s as a rule, {max(load.waits):.2f} s at worst"
@@ -270,7 +278,7 @@ def report(load: Load) -> None:
             print(f"  {name}: at most {early:.0f} early, and {late:.0f} later")
             if late > _FLAT * early:
                 load.faults.append(f"{name} grew")
-    print("\n".join(f"  FAULT: {fault}" for fault in load.faults[:20]) or "  No faults.")
+    print_faults(load)
 
 
 def main() -> int:

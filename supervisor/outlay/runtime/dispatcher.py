@@ -19,8 +19,8 @@ from outlay.engine.run.outcome import unrecorded
 from outlay.engine.run.place import Place
 from outlay.errors import Busy, Conflict, JournalAway, JournalError, RunLost
 from outlay.pool.fair_share import FairShare, has_room
-from outlay.runtime import replica
 from outlay.runtime.intake import Intake, NewAccount, NewRun, Totals
+from outlay.runtime.replica import Replica
 from outlay.runtime.run import Run
 from outlay.snapshots import turns
 from outlay.spec.settings import Options
@@ -44,6 +44,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         self._name, self._room = name, max_runs + max_queued
         self._queue, self.max_runs = FairShare(max_runs), max_runs
         self.runs: dict[str, Run] = {}
+        self._replica = Replica(journal, self.runs)
         self._admitting: Counter[str] = Counter()
         self.closing = False
         self._changed = Pulse()
@@ -60,7 +61,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             async with journal.new_owner() as self._owner, task_group() as self._group:
                 self._group.start_soon(self.intake.flusher.keep_flushing, self._group)
                 if journal.is_shared:
-                    self._group.start_soon(replica.heed_journal, journal, self.runs)
+                    self._group.start_soon(self._replica.keep_watch)
                 await self._resume_own()
                 self._group.start_soon(self._keep_up)
                 yield self
@@ -184,7 +185,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         # As `anyio.run` does, and `asyncio.run` doesn't. Each turn would work it out 30 times.
         sniffio.current_async_library_cvar.set(sniffio.current_async_library())
         try:
-            with replica.open_to_followers(self.journal, run, self._group):
+            with self._replica.open_to_followers(run):
                 result = await run._conduct(place)
         except Exception as error:  # It must not take the other runs down, nor strand its caller.
             _log.exception("Run %s could not be closed", run.id)

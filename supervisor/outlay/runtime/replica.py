@@ -4,48 +4,65 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 import anyio
-from anyio.abc import TaskGroup
 
+from outlay.concurrency import task_group
 from outlay.engine.books.draft import Withdrawn
 from outlay.engine.books.stops import Stop
 from outlay.errors import JournalError, RunLost
 from outlay.runtime.run import Run
 from outlay.store.following import wish_for
 from outlay.store.journal import Journal
+from outlay_protocol.pulse import Pulse
 
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS = 0.5
 _GATHERING_SECONDS = 0.05
 
 
-async def heed_journal(journal: Journal, runs: Mapping[str, Run]) -> None:
-    """Stop the runs' clocks while it is away, and halt those that have been taken away."""
-    while True:
-        for run in runs.values():
-            run._recorder.clock.set_stopped("journal", bool(journal.absence.cause))
-            if run._recorder.log.is_lost:
-                run._controls.halt(Stop("error", str(RunLost(run.id))))
-        with anyio.move_on_after(_LOOK_SECONDS if runs else 4 * _LOOK_SECONDS):
-            await journal.absence.began_or_ended.next().wait()
+_Share = Callable[[Run], Awaitable[None]]
 
 
-@contextlib.contextmanager
-def open_to_followers(journal: Journal, run: Run, group: TaskGroup) -> Iterator[None]:
-    granted: set[object] = set()
+class Replica:
+    def __init__(self, journal: Journal, runs: Mapping[str, Run]) -> None:
+        self._journal, self._runs = journal, runs
+        self._wished: list[tuple[_Share, Run]] = []
+        self._heard = Pulse()
 
-    def grant(*wishes: Callable[[Run], Awaitable[None]]) -> None:
-        for wish in {*wishes} - granted:
-            granted.add(wish)
-            group.start_soon(_unless_it_fails, wish, run)
+    async def keep_watch(self) -> None:
+        async with task_group() as sharing:
+            sharing.start_soon(self._heed_journal)
+            while True:
+                await self._heard.until(lambda: self._wished)
+                sharing.start_soon(_unless_it_fails, *self._wished.pop())
 
-    hearing = journal.signals.hearing
-    with (
-        hearing(wish_for(run.id, text=False), lambda: grant(_share_news)),
-        hearing(wish_for(run.id, text=True), lambda: grant(_share_news, _share_text)),
-    ):
-        yield
+    @contextlib.contextmanager
+    def open_to_followers(self, run: Run) -> Iterator[None]:
+        granted: set[_Share] = set()
+
+        def grant(*wishes: _Share) -> None:
+            self._wished += [(wish, run) for wish in wishes if wish not in granted]
+            granted.update(wishes)
+            self._heard.send()
+
+        hearing = self._journal.signals.hearing
+        with (
+            hearing(wish_for(run.id, text=False), lambda: grant(_share_news)),
+            hearing(wish_for(run.id, text=True), lambda: grant(_share_news, _share_text)),
+        ):
+            yield
+
+    async def _heed_journal(self) -> None:
+        """Stop the runs' clocks while it is away, and halt those that have been taken away."""
+        absence = self._journal.absence
+        while True:
+            for run in self._runs.values():
+                run._recorder.clock.set_stopped("journal", bool(absence.cause))
+                if run._recorder.log.is_lost:
+                    run._controls.halt(Stop("error", str(RunLost(run.id))))
+            with anyio.move_on_after(_LOOK_SECONDS):
+                await absence.began_or_ended.next().wait()
 
 
-async def _unless_it_fails(share: Callable[[Run], Awaitable[None]], run: Run) -> None:
+async def _unless_it_fails(share: _Share, run: Run) -> None:
     with contextlib.suppress(JournalError):  # The run hears of it before it next spends or acts.
         if not run.state.ended:
             await share(run)

@@ -39,7 +39,7 @@ def endless(request):
 async def store(server, **options):
     async with (
         Journal(":memory:") as journal,
-        join(Nats(server.url, **options), (), 1, journal.tenants) as (_, tenants),
+        join(Nats(server.url, **options), (), 1, journal) as (_, tenants),
     ):
         yield tenants
 
@@ -237,7 +237,7 @@ async def test_a_cap_first_seen_in_mid_run_is_remembered(server, tmp_path):
     async with (
         hosting(server.url, tmp_path),
         Journal(":memory:") as elsewhere,
-        join(Nats(server.url), (), 1, elsewhere.tenants) as (_, shared),
+        join(Nats(server.url), (), 1, elsewhere) as (_, shared),
         supervising(model, server.url, tmp_path, journal=journal) as supervisor,
     ):
         await shared.set("late")

@@ -83,7 +83,7 @@ async def test_a_host_checks_the_workspace_that_it_is_assigned(server, tmp_path)
     async with (
         hosting(server.url, inside),
         Journal(":memory:") as journal,
-        join(Nats(server.url), (), 1, journal.tenants) as (hosts, _),
+        join(Nats(server.url), (), 1, journal) as (hosts, _),
     ):
         link = await hosts.acquire(Holder("t", "r"), str(inside), lambda: None)
         await link.mailbox.send(Assign(str(inside / "way-out"), 0))
@@ -145,7 +145,7 @@ async def test_a_host_tool_stays_in_the_supervisor(server, tmp_path):
 async def test_a_host_kills_the_worker_of_a_supervisor_that_has_gone(server, tmp_path):
     async with hosting(server.url, tmp_path), Journal(":memory:") as journal:
         # It leaves without a word, as it would if it were killed.
-        async with join(Nats(server.url, lease=2), (), 1, journal.tenants) as (hosts, _):
+        async with join(Nats(server.url, lease=2), (), 1, journal) as (hosts, _):
             link = await hosts.acquire(Holder("t", "r"), str(tmp_path), lambda: None)
             gated = Call("c", "append", '{"line": "x", "gate": "never"}')
             for order in (Assign(str(tmp_path), 0), Act([gated]), Proceed(["c"])):

@@ -48,7 +48,7 @@ async def transport(request, tmp_path_factory):
             nats = Nats(stack.enter_context(server).url)
             await stack.enter_async_context(hosting(nats, tmp_path_factory.getbasetemp(), ALL))
             journal = await stack.enter_async_context(Journal(":memory:"))
-            pool, _ = await stack.enter_async_context(join(nats, specs, PLACES, journal.tenants))
+            pool, _ = await stack.enter_async_context(join(nats, specs, PLACES, journal))
             yield Transport(kind, pool, {"nats": nats})
             return
         group = await stack.enter_async_context(task_group())

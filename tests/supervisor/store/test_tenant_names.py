@@ -54,7 +54,7 @@ async def test_each_has_a_key_of_its_own_in_nats(server):
 
     async with (
         Journal(":memory:") as journal,
-        join(Nats(server.url), (), 1, journal.tenants) as (_, tenants),
+        join(Nats(server.url), (), 1, journal) as (_, tenants),
     ):
         caps = {name: usd for usd, name in enumerate(NAMES, 1)}
         for name, usd in caps.items():

@@ -83,7 +83,9 @@ _ADDITIONS = {
         $$""",
         """CREATE FUNCTION has_words(run text, task text, words text) RETURNS boolean
         LANGUAGE sql AS $$
-            SELECT coalesce(bool_and(strpos(text, word) > 0 OR starts_with(upper(run), word)), true)
+            SELECT coalesce(bool_and(
+                strpos(text COLLATE "C", word) > 0 OR starts_with(upper(run COLLATE "C"), word)
+            ), true)
             FROM upper(lower(task COLLATE folding)) AS text,
                 unnest(string_to_array(upper(lower(words COLLATE folding)), ' ')) AS word
         $$""",
