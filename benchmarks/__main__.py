@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import comparisons, outlay_only, proxy
+from benchmarks import comparisons, journals, outlay_only, proxy
 from benchmarks.bench import NAMES, Bench
 from benchmarks.report import print_table, print_targets
 
@@ -28,7 +28,8 @@ OUTLAY_ONLY = {
     "unspent": outlay_only.unspent,
     "startup": outlay_only.startup,
 }
-SECTIONS = (*COMPARISONS, *OUTLAY_ONLY, "proxy")
+TABLES_OF_THEIR_OWN = {"proxy": proxy.measure, "postgres": journals.measure}
+SECTIONS = (*COMPARISONS, *OUTLAY_ONLY, *TABLES_OF_THEIR_OWN)
 _OPEN_FILES = 8_192
 
 
@@ -55,9 +56,9 @@ def main(sections: tuple[str, ...], only: tuple[str, ...], quick: bool) -> None:
             if name in COMPARISONS:
                 print(f"{name}:", file=sys.stderr)
                 targets += COMPARISONS[name](bench)
-            elif name == "proxy":
+            elif name in TABLES_OF_THEIR_OWN:
                 with bench.noting_failure(name):
-                    proxy.measure(bench)
+                    TABLES_OF_THEIR_OWN[name](bench)
             elif "outlay" in bench.contenders:
                 with bench.noting_failure(name):
                     rows += OUTLAY_ONLY[name](bench)

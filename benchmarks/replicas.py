@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -48,18 +48,20 @@ class Replicas(Load):
         }
         self.takeovers: dict[str, list[float]] = {"killed": [], "stopped": []}
         """For each run that was taken over, the seconds from the signal until it was resumed."""
-        self.unknown_outcomes = 0
+        self.unknown_outcomes = self.taken_from_the_living = 0
         self._struck: dict[str, float] = {}
+        self._due: dict[str, Callable[[], None]] = {}
         self._down: set[int] = set()
+        self._let_in = 0.35
         self._seen: dict[str, int] = {}
         self._no_diff: set[str] = set()
 
     async def run(self) -> None:
         with Postgres() as postgres:
-            await self.run_on(postgres, postgres.url)
+            await self.run_on(postgres)
 
-    async def run_on(self, postgres: Postgres, url: str) -> None:
-        url += f"{'&' if '?' in url else '?'}lease={self.lease}"
+    async def run_on(self, postgres: Postgres) -> None:
+        url = f"{postgres.url}?lease={self.lease}"
         with ExitStack() as self._stack:
             self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
             self._model_url = self._stack.enter_context(serving(self._answer, None))
@@ -78,21 +80,31 @@ class Replicas(Load):
                 await self._audit_runs(journal)
 
     async def _new_replica(self, name: object) -> load.Server:
-        replica = self.server(self._folder / f"home-{name}", self._model_url, self._flags)
+        # Each reaches the model by a path of its own, which shows when it has a call in flight.
+        model_url = f"{self._model_url}/replica-{name}"
+        replica = self.server(self._folder / f"home-{name}", model_url, self._flags)
         await anyio.to_thread.run_sync(replica.start)
         self._stack.callback(replica.kill)
         return replica
 
+    async def _answer(self, path: str, content: bytes) -> wire.Response:
+        _, caller, path = path.split("/", 2)
+        if strike := self._due.pop(caller, None):
+            strike()
+        return await super()._answer(f"/{path}", content)
+
     async def _strike(self, postgres: Postgres) -> None:
-        await self._signal(0, signal.SIGKILL, "killed", after=0.1)
+        await self._signal(0, signal.SIGKILL, "killed")
         await anyio.sleep(1.5 * self.lease)  # So that it is the others who carry its runs on.
         self._replicas[0] = await self._new_replica("replacement")
         self._down.clear()
-        await self._signal(1, signal.SIGSTOP, "stopped", after=0.35)
+        self._let_in = 0.8
+        await self._signal(1, signal.SIGSTOP, "stopped")
         await anyio.sleep(self.stop - _NOTICING_SECONDS)
         self._replicas[1].process.send_signal(signal.SIGCONT)
         self._down.clear()
-        await self._until_ended(0.85)
+        self._let_in = 1.0
+        await self._until_more_have_ended()
         await anyio.to_thread.run_sync(postgres.stop)
         self._struck["the outage"] = time.time()
         await anyio.sleep(self.outage)
@@ -100,15 +112,22 @@ class Replicas(Load):
             self.faults.append("The outage met no run")
         await anyio.to_thread.run_sync(postgres.start)
 
-    async def _signal(self, replica: int, number: int, what: str, *, after: float) -> None:
-        await self._until_ended(after)
-        self._struck[what] = time.time()
-        self._replicas[replica].process.send_signal(number)
+    async def _signal(self, replica: int, number: int, what: str) -> None:
+        def strike() -> None:
+            self._struck[what] = time.time()
+            self._replicas[replica].process.send_signal(number)
+
+        await self._until_more_have_ended()
+        self._due[f"replica-{replica}"] = strike
+        with anyio.fail_after(_PATIENCE_SECONDS):
+            while what not in self._struck:
+                await anyio.sleep(0.02)
         await anyio.sleep(_NOTICING_SECONDS)
         self._down.add(replica)
 
-    async def _until_ended(self, share: float) -> None:
-        while self.endings.total() < share * self.runs:
+    async def _until_more_have_ended(self) -> None:
+        enough = self.endings.total() + self.runs // 30
+        while self.endings.total() < enough:
             await anyio.sleep(0.02)
 
     async def _client(self, numbers: Iterator[int]) -> None:
@@ -123,9 +142,7 @@ class Replicas(Load):
 
     async def _hold_back(self, number: int) -> None:
         """So that on a fast machine, too, there are runs left for each fault to meet."""
-        while number > 0.3 * self.runs and self._down == {0}:
-            await anyio.sleep(0.05)
-        while number > 0.8 * self.runs and self._down:
+        while number >= self._let_in * self.runs:
             await anyio.sleep(0.05)
 
     async def _one_run(self, http: httpx2.AsyncClient, number: int) -> dict[str, Any]:
@@ -201,11 +218,11 @@ class Replicas(Load):
         for event in history:
             if isinstance(event, events.RunResumed) and not has_ended:
                 since = {what: event.at - at for what, at in self._struck.items() if at < event.at}
-                what = min(since, key=since.__getitem__, default="no fault")
+                what = min(since, key=since.__getitem__, default="")
                 if what in self.takeovers:
                     self.takeovers[what].append(since[what])
                 else:
-                    self.faults.append(f"A live replica's run was taken over after {what}")
+                    self.taken_from_the_living += 1
             if isinstance(event, events.RunResumed | events.RunEnded):
                 has_ended = isinstance(event, events.RunEnded)
 
@@ -233,6 +250,8 @@ def main() -> int:
     for what, seconds in replicas.takeovers.items():
         print(f"  {len(seconds)} runs of the {what} one went on within {max([0, *seconds]):.1f} s")
     print(f"  {replicas.unknown_outcomes} changes had an unknown outcome")
+    if count := replicas.taken_from_the_living:
+        replicas.faults.append(f"{count} runs were taken from replicas that were alive")
     load.print_faults(replicas)
     return int(bool(replicas.faults))
 

@@ -73,6 +73,9 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
     cap_usd: float | None = None
     latency: float = 0.0
     delta_size: int | None = None
+    journal: str | None = None
+    """Outlay's, in place of a new file."""
+    tenant_cap: float | None = None
     url: str = ""
 
 

@@ -47,9 +47,10 @@ async def start(trial: Trial) -> AsyncIterator[Solve]:
         model=MODEL,
         tools=[lookup, hang] if trial.job.hangs else [lookup],
         isolation="task" if trial.at_once else "process",
-        journal=Path(tempfile.mkdtemp(dir=Path.cwd()), "journal.db"),
+        journal=trial.journal or Path(tempfile.mkdtemp(dir=Path.cwd()), "journal.db"),
         tracer_provider=provider,
         **crowd,
     ) as supervisor:
+        await supervisor.tenants.set("default", usd=trial.tenant_cap)
         yield solve
     provider.shutdown()

@@ -11,6 +11,7 @@ from outlay_protocol.budget import LARGEST_USD, require_positive
 from outlay_protocol.errors import UsageError
 
 WARN_AT = 0.8
+PARTS_OF_THE_ROOM = 4
 Period = Literal["day", "month"]
 SHARED_ACCOUNT = "(shared account)"
 """The service of a run that only gathers a tenant's calls, and so doesn't count as one of its."""
@@ -45,7 +46,7 @@ def share_of(room: int, held: int, least: int, most: int) -> Grant:
     """What one call may hold of a cap's `room`, leaving most of it for the tenant's others."""
     if room < least:
         return Grant(None, room + held >= least, room + held)
-    return Grant(min(most, least + (room - least) // 4), unspent=room + held)
+    return Grant(min(most, least + (room - least) // PARTS_OF_THE_ROOM), unspent=room + held)
 
 
 def check_cap(name: str, usd: float | None, per: Period | None) -> None:

@@ -36,9 +36,13 @@ class Piece(NamedTuple):
 
 def add_text(connection: Connection, run: str, text: str, withdrawn: str | None) -> None:
     if withdrawn:
-        connection.execute("DELETE FROM drafts WHERE run = ?", (run,))
+        clear_text(connection, run)
     query = "INSERT INTO drafts (run, text, withdrawn) VALUES (?, ?, ?)"
     connection.execute(query, (run, text, withdrawn))
+
+
+def clear_text(connection: Connection, run: str) -> None:
+    connection.execute("DELETE FROM drafts WHERE run = ?", (run,))
 
 
 class Follower:

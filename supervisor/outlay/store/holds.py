@@ -25,11 +25,10 @@ _CLOSING = (
 )
 
 
-def place(
-    connection: Connection, tenant: str, run: str, hold: str, amount: int, *, sent: bool
-) -> None:
-    row = run, hold, tenant, today(), amount, int(sent)
-    connection.execute("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?)", row)
+def place(connection: Connection, tenant: str, run: str, hold: str, amount: int) -> None:
+    """For a call that may now leave."""
+    row = run, hold, tenant, today(), amount
+    connection.execute("INSERT INTO holds VALUES (?, ?, ?, ?, ?, 1)", row)
 
 
 def take_up(connection: Connection, run: str, reserved: str, hold: str, amount: int) -> None:

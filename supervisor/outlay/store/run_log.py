@@ -1,5 +1,7 @@
 """Appends one run's events, and keeps the tables that are derived from them in step."""
 
+import contextlib
+import functools
 from typing import NamedTuple
 
 import msgspec
@@ -12,7 +14,7 @@ from outlay.store.database import Database
 from outlay.store.owners import Owners, Tenure, disown
 from outlay.store.pages import PAGE_BYTES
 from outlay.store.signals import MAIL
-from outlay.store.sql import Connection, Operation, T
+from outlay.store.sql import Connection, Operation
 from outlay_protocol.budget import nano_dollars
 from outlay_protocol.errors import OutlayError
 from outlay_protocol.pulse import Pulse
@@ -48,7 +50,8 @@ class RunLog:
         """It waits for a place. That ends with its owner, so it is a status and not an event."""
         self.committed = Pulse()
         self.failure: JournalError | None = None
-        self._is_patient, self._is_followed = True, False
+        self._warning_due: str | None = None
+        self._is_patient, self._is_followed, self._shares_text = True, False, False
         # As of the last write:
         self.tenant_is_capped = True
         self.tenant_warning: str | None = None
@@ -68,12 +71,12 @@ class RunLog:
     async def commit(self, *, durable: bool = True) -> None:
         """Return once every event so far is stored."""
         if self.stored < self.appended or self.failure:
-            await self._write(lambda _: None, durable=durable)
+            await self._write(durable=durable)
 
     async def confirm(self) -> None:
         """Return at a moment when the run is sure to be this process's for a while yet."""
         while not self.tenure.is_sure:
-            await self._write(lambda _: None, durable=False)
+            await self._write(durable=False)
 
     def stop_waiting(self) -> None:
         """While the database is away, writes fail from now on. They are made once it is back."""
@@ -83,10 +86,11 @@ class RunLog:
     async def share_news(self) -> None:
         """Wake the processes that follow it, now and at each later write."""
         self._is_followed = True
-        await self._write(lambda _: None, durable=False)
+        await self._write(durable=False)
 
     async def share_text(self, text: str, withdrawn: str | None = None) -> None:
         """Add to the answer so far, as other processes see it, or take it back for a reason."""
+        self._shares_text = True
         await self._write(
             lambda connection: following.add_text(connection, self._run, text, withdrawn),
             durable=False,
@@ -94,7 +98,7 @@ class RunLog:
 
     async def store_status(self) -> None:
         if self.queued != self._said_queued:
-            await self._write(lambda _: None, durable=False)
+            await self._write(durable=False)
 
     def just_stored(self, after: int) -> list[events.AnyEvent]:
         """For a reader that keeps up, the events above `after`. For any other, none."""
@@ -104,21 +108,29 @@ class RunLog:
 
     async def reserve(self, name: str, least: int, most: int) -> Grant:
         """Set nano-dollars of the tenant's cap aside, for a `ModelCalled` to take up by name."""
-        terms = self._owners, self._tenant, self._run, name, least, most
-        return await self._write(lambda c: tenant_limits.reserve(c, *terms), durable=False)
+        grants: list[Grant] = []
+
+        def ask(connection: Connection) -> None:
+            terms = self._tenant, self._run, name, least, most
+            tenant_limits.reserve(connection, *terms, grants.append)
+
+        await self._write(ask, durable=False)
+        if grants[-1].may_free_up:  # The holds that are in the way may be a dead process's.
+            await self._write(self._owners.bury_dead, durable=False)
+        return grants[-1]
 
     def release(self, name: str) -> None:
         """Give back, with the next write, what was set aside and not taken up."""
         self._unwanted.append(name)
 
-    async def _write(self, then: Operation[T], *, durable: bool) -> T:
+    async def _write(self, then: Operation[None] = lambda _: None, *, durable: bool) -> None:
         """Write the waiting events and do one more thing, in one transaction."""
         batch, self._unwritten, last = self._unwritten, [], self.appended
         unwanted, self._unwanted, self.submitted = self._unwanted, [], last
         status = "queued" if self.queued else "running"
         has_new_status, self._said_queued = self.queued != self._said_queued, self.queued
 
-        def operation(connection: Connection) -> T:
+        def operation(connection: Connection) -> None:
             self.tenure.guard(connection)
             connection.require(  # Or going on would leave a hole.
                 "(SELECT max(seq) FROM events WHERE run = ?) = ?",
@@ -133,15 +145,15 @@ class RunLog:
                     "UPDATE runs SET status = ? WHERE id = ? AND status IN ('running', 'queued')",
                     (status, self._run),
                 )
+            if self._shares_text and batch and isinstance(batch[-1].event, events.RunEnded):
+                following.clear_text(connection, self._run)
             tenant_limits.standing(connection, self._tenant, self._hear_of_tenant)
             if self._is_followed:
                 connection.signal(following.news_of(self._run))
-            return then(connection)
+            then(connection)
 
         try:
-            value = await self._database.write(
-                operation, durable=durable, patient=lambda: self._is_patient
-            )
+            await self._database.write(operation, durable=durable, patient=lambda: self._is_patient)
         except OutlayError as error:
             failure = error if isinstance(error, JournalError) else JournalError(str(error))
             self.failure = self.failure or failure
@@ -150,10 +162,18 @@ class RunLog:
             fits_a_page = sum(len(entry.body) for entry in batch) <= PAGE_BYTES
             self.stored, self._latest = last, batch if fits_a_page else []
             self.committed.send()
-        return value
+        if self._warning_due:
+            await self._warn_if_first()
 
     def _hear_of_tenant(self, is_capped: bool, warning: str | None) -> None:
-        self.tenant_is_capped, self.tenant_warning = is_capped, warning or self.tenant_warning
+        self.tenant_is_capped, self._warning_due = is_capped, warning
+
+    async def _warn_if_first(self) -> None:
+        warning, self._warning_due = self._warning_due, None
+        with contextlib.suppress(JournalError):
+            note = functools.partial(tenant_limits.note_warning, name=self._tenant)
+            if await self._database.write(note, durable=False, patient=lambda: self._is_patient):
+                self.tenant_warning = warning
 
 
 def insert_events(connection: Connection, run: str, tenant: str, batch: list[Entry]) -> None:
@@ -168,7 +188,7 @@ def _derive(connection: Connection, run: str, tenant: str, entry: Entry) -> None
         case events.ModelCalled(reserved=str(reserved)) | events.FeeHeld(reserved=str(reserved)):
             holds.take_up(connection, run, reserved, str(event.seq), event.held.nano_usd)
         case events.ModelCalled() | events.FeeHeld():
-            holds.place(connection, tenant, run, str(event.seq), event.held.nano_usd, sent=True)
+            holds.place(connection, tenant, run, str(event.seq), event.held.nano_usd)
         case events.ModelReplied() | events.FeePaid():
             holds.settle(connection, run, event, entry.settles)
         case events.ApprovalRequested(request=request):

@@ -38,8 +38,11 @@ class Connection(Protocol):
     def require(self, condition: str, values: Values, refusal: OutlayError) -> None:
         """Fail the operation unless it holds. Call this before anything is changed."""
 
-    def later(self, look: Callable[[], None]) -> None:
-        """Call it before the commit, once looking at rows costs no more."""
+    def later(self, query: str, values: Values, look: Callable[[Any], None]) -> None:
+        """Have its first row, or None, looked at by the time that the write returns.
+
+        The query must change nothing, since it may be asked again after the commit.
+        """
 
     def signal(self, topic: str) -> None:
         """Wake the processes that listen for it, if the database can, once this is committed."""

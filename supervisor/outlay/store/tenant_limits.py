@@ -5,19 +5,27 @@ import time
 from collections.abc import Callable
 
 from outlay.errors import Busy
-from outlay.money.caps import SHARED_ACCOUNT, WARN_AT, Grant, Tenant, period, share_of
-from outlay.store import holds
+from outlay.money.caps import PARTS_OF_THE_ROOM, SHARED_ACCOUNT, WARN_AT, Grant, Tenant, period
 from outlay.store.owners import Owners
-from outlay.store.sql import Connection, Rows
+from outlay.store.sql import Connection
 from outlay_protocol.budget import NANO
 from outlay_protocol.errors import UsageError
 
 _COUNTS = f"coalesce(service, '') <> '{SHARED_ACCOUNT}'"
+_THE_TENANT = "FROM tenants WHERE name = :name"
+_PERIOD = "CASE per WHEN 'day' THEN :day ELSE :month END"
 _SPENT, _HELD = (
-    f"(SELECT coalesce(sum({table}.nano_usd), 0) FROM {table}"
-    " WHERE tenant = :name AND day >= CASE per WHEN 'day' THEN :day ELSE :month END)"
+    f"(SELECT CAST(coalesce(sum({table}.nano_usd), 0) AS BIGINT) FROM {table}"
+    f" WHERE tenant = :name AND day >= {_PERIOD})"
     for table in ("spend", "holds")
 )
+_SHARE = f":least + (room - :least) / {PARTS_OF_THE_ROOM}"
+_RESERVING = f"""
+    INSERT INTO holds
+    SELECT :run, :hold, :name, :day, CASE WHEN {_SHARE} < :most THEN {_SHARE} ELSE :most END, 0
+    FROM (SELECT nano_usd - {_SPENT} - {_HELD} AS room {_THE_TENANT} LIMIT 1) AS cap
+    WHERE room >= :least
+"""
 
 
 def admit(
@@ -61,44 +69,47 @@ def admit(
 
 def reserve(
     connection: Connection,
-    owners: Owners,
     name: str,
     run: str,
     hold: str,
     least: int,
     most: int,
-) -> Grant:
-    """Set aside as much of `most` as the cap has room for, if that is at least `least`."""
-    cap, spent, held = _room(connection, name)
-    if cap is None:
-        return Grant(most)
-    if held and cap - spent - held < least:
-        owners.bury_dead(connection)
-        _, spent, held = _room(connection, name)
-    grant = share_of(cap - spent - held, held, least, most)
-    if grant.nano_usd is not None:
-        holds.place(connection, name, run, hold, grant.nano_usd, sent=False)
-    return grant
+    hear: Callable[[Grant], None],
+) -> None:
+    """Set aside what `caps.share_of` would, with no need to read the cap first."""
+    values = _of(name) | {"run": run, "hold": hold, "least": least, "most": most}
+    connection.execute(_RESERVING, values)
+
+    def look(row: tuple[int | None, int | None]) -> None:
+        unspent, granted = row
+        if unspent is None:
+            return hear(Grant(most))
+        return hear(Grant(granted, granted is None and unspent >= least, unspent))
+
+    granted = "(SELECT nano_usd FROM holds WHERE run = :run AND worker = :hold)"
+    connection.later(f"SELECT nano_usd - {_SPENT}, {granted} {_THE_TENANT}", values, look)
 
 
 def standing(connection: Connection, name: str, hear: Callable[[bool, str | None], None]) -> None:
-    """Whether the tenant is capped, and a warning the first time in a period that it is near."""
-    spent_if_capped = f"CASE WHEN nano_usd IS NOT NULL THEN {_SPENT} END"
-    rows = _select(connection, f"nano_usd, per, warned_in, {spent_if_capped}", name)
+    """Whether the tenant is capped, and a warning if it is near and has had none this period."""
 
-    def look() -> None:
-        cap, per, warned_in, spent = rows.fetchone()
+    def look(row: tuple[int | None, str, str | None, int]) -> None:
+        cap, per, warned_in, spent = row
         if cap is None or spent < WARN_AT * cap or warned_in == period(per):
             return hear(cap is not None, None)
-        first = connection.execute(
-            "UPDATE tenants SET warned_in = :now"
-            " WHERE name = :name AND coalesce(warned_in, '') <> :now",
-            {"now": period(per), "name": name},
-        ).rowcount
-        warning = f"Tenant {name} has spent ${spent / NANO:.4f} of ${cap / NANO:.4f} a {per}."
-        return hear(True, warning if first else None)
+        return hear(
+            True, f"Tenant {name} has spent ${spent / NANO:.4f} of ${cap / NANO:.4f} a {per}."
+        )
 
-    connection.later(look)
+    spent = f"CASE WHEN nano_usd IS NOT NULL THEN {_SPENT} END"
+    connection.later(f"SELECT nano_usd, per, warned_in, {spent} {_THE_TENANT}", _of(name), look)
+
+
+def note_warning(connection: Connection, name: str) -> bool:
+    """Whether it is the first of this period."""
+    query = f"UPDATE tenants SET warned_in = {_PERIOD} WHERE name = :name"
+    query += f" AND coalesce(warned_in, '') <> {_PERIOD}"
+    return bool(connection.execute(query, _of(name)).rowcount)
 
 
 def shared_at(connection: Connection, name: str) -> str | None:
@@ -108,7 +119,7 @@ def shared_at(connection: Connection, name: str) -> str | None:
 
 def find(connection: Connection, name: str) -> Tenant:
     columns = f"nano_usd, per, runs_per_minute, runs_at_once, {_SPENT}, {_HELD}"
-    if not (row := _select(connection, columns, name).fetchone()):
+    if not (row := connection.execute(f"SELECT {columns} {_THE_TENANT}", _of(name)).fetchone()):
         raise UsageError(f"There is no tenant {name!r:.80}: create it with `outlay tenant set`.")
     cap, per, runs_per_minute, runs_at_once, spent, held = row
     return Tenant(
@@ -122,11 +133,5 @@ def find(connection: Connection, name: str) -> Tenant:
     )
 
 
-def _room(connection: Connection, name: str) -> tuple[int | None, int, int]:
-    cap, spent, held = _select(connection, f"nano_usd, {_SPENT}, {_HELD}", name).fetchone()
-    return cap, spent, held
-
-
-def _select(connection: Connection, columns: str, name: str) -> Rows:
-    values = {"name": name, "day": period("day"), "month": period("month")}
-    return connection.execute(f"SELECT {columns} FROM tenants WHERE name = :name", values)
+def _of(name: str) -> dict[str, object]:
+    return {"name": name, "day": period("day"), "month": period("month")}

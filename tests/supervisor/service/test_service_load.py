@@ -1,27 +1,9 @@
-import importlib.util
-from pathlib import Path
-
 import pytest
+from benchmarks import load as benchmark
 
-from support.command import wait_until
-from support.forking import Forked
+from support.warm_server import WarmServer
 
 pytestmark = pytest.mark.slow
-
-spec = importlib.util.spec_from_file_location(
-    "load", Path(__file__).parents[3] / "benchmarks/load.py"
-)
-spec.loader.exec_module(benchmark := importlib.util.module_from_spec(spec))
-
-
-class WarmServer(benchmark.Server):
-    def start(self):
-        self.process = Forked(*self.arguments, env=self.environment)
-        wait_until(lambda: self.process.out)
-        self.port = int(self.process.out.splitlines()[0].rpartition(":")[2])
-
-    def kill(self):
-        self.process.__exit__()
 
 
 @pytest.mark.soak

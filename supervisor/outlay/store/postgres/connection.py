@@ -1,12 +1,13 @@
 """Gathers statements, and sends them to Postgres as one message once a result is needed.
 
-Each trip is made while other replicas wait to write, and has to win the GIL back afterwards.
+A write that needs none is one message, commit and all. So the lock that every replica waits for is
+not held while a reply crosses the network, or while this thread waits for the GIL.
 """
 
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg.abc import Buffer
@@ -77,6 +78,12 @@ class _Rows:
         return self._trip.results.set_result(self._index)
 
 
+class Look(NamedTuple):
+    statement: str
+    rows: _Rows
+    at: Callable[[Any], None]
+
+
 class PostgresConnection:
     streams = False
 
@@ -85,7 +92,7 @@ class PostgresConnection:
         line.adapters.register_loader("text", _TextLoader)
         line.adapters.register_loader("numeric", IntLoader)  # Only sums of money are.
         self.line, self._binder = line, psycopg.ClientCursor(line)
-        self._trip, self._looks, self._topics = _Trip(), list[Callable[[], None]](), set[str]()
+        self._trip, self._looks, self._topics = _Trip(), list[Look](), set[str]()
 
     def execute(self, query: str, values: Values = (), /) -> _Rows:
         return self._add(self._bound(query, values))
@@ -103,19 +110,23 @@ class PostgresConnection:
         self._add(f"SELECT require({self._bound(condition, values)}, {len(refusals)})")
         refusals.append(refusal)
 
-    def later(self, look: Callable[[], None]) -> None:
-        self._looks.append(look)
+    def later(self, query: str, values: Values, look: Callable[[Any], None]) -> None:
+        statement = self._bound(query, values)
+        self._looks.append(Look(statement, self._add(statement), look))
 
     def signal(self, topic: str) -> None:
         self._topics.add(topic)
 
-    def finish(self) -> None:
-        """Send all that has gathered."""
+    def take_looks(self) -> list[Look]:
         looks, self._looks = self._looks, []
+        return looks
+
+    def finish(self, *, commit: bool = False) -> None:
+        """Send all that has gathered."""
         while self._topics:
             self.execute("SELECT pg_notify(current_schema(), ?)", (self._topics.pop(),))
-        for look in looks:
-            look()
+        if commit:
+            self.execute("COMMIT")
         self._send()
 
     def abandon(self) -> None:

@@ -17,7 +17,7 @@ import psycopg
 from outlay.errors import JournalAway, JournalError
 from outlay.store.postgres import schema
 from outlay.store.postgres.address import Address, cause_of
-from outlay.store.postgres.connection import PostgresConnection, Unmet
+from outlay.store.postgres.connection import Look, PostgresConnection, Unmet
 from outlay.store.schema import MIGRATIONS, too_new
 from outlay.store.sql import Operation, T
 from outlay_protocol.errors import UsageError
@@ -81,46 +81,43 @@ class PostgresDriver:
 
     def write(self, operation: Operation[None], *, durable: bool) -> None:
         """Each is durable, since this process outlives a crash of the server's."""
-        number, tries, in_doubt = next(self._numbers), itertools.count(1), False
+        tries, number, began = itertools.count(1), 0, 0.0
+        in_doubt: list[Look] | None = None
 
         def attempt(connection: PostgresConnection) -> None:
-            nonlocal in_doubt
-            if in_doubt and self._was_committed(connection, number):
+            nonlocal number, began, in_doubt
+            if in_doubt is not None and self._was_committed(connection, number):
+                for look in in_doubt:
+                    look.at(connection.execute(look.statement).fetchone())
                 return
-            in_doubt, began = False, uptime()
-            # One that freezes in mid-write is cut off. One on a slow line gets longer each time.
-            silence = round(1_000 * self.beat * next(tries))
-            connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
-            terms = self.holder, number, self._address.lease, silence
-            self._begun = connection.execute("SELECT * FROM begin_write(?, ?, ?, ?)", terms), began
+            number, began, in_doubt = next(self._numbers), uptime(), None
+            self._begin(connection, number, began, next(tries))
             operation(connection)
-            connection.finish()
-            lease = self.lease_in_hand()
-            in_doubt = True
-            connection.line.execute("COMMIT")
-            self.lease = lease
+            in_doubt = looks = connection.take_looks()
+            connection.finish(commit=True)
+            self.lease = self.lease_in_hand()
+            for look in looks:
+                look.at(look.rows.fetchone())
 
         self._until_done(attempt)
 
     def lease_in_hand(self) -> Lease:
         """As the write that is under way will leave it."""
         rows, began = self._begun
-        version, term = rows.fetchone()
-        if version != len(MIGRATIONS):
-            raise _Outdated(version)
+        (term,) = rows.fetchone()
         if uptime() - began > self.beat:
             self.in_touch_since = uptime()
         return Lease(term, began + self._address.lease)
 
     def is_blameless(self, error: Exception) -> bool:
-        return isinstance(error, JournalAway | _Outdated)
+        return isinstance(error, JournalAway) or getattr(error, "sqlstate", "") == schema.TOO_OLD
 
     def explained(self, error: Exception) -> Exception:
         match error:
             case Unmet():
                 return error.refusal
-            case _Outdated():
-                return too_new(self._address.name, *error.args)
+            case psycopg.Error(sqlstate=schema.TOO_OLD):
+                return too_new(self._address.name, int(error.diag.message_detail or 0))
             case psycopg.DataError() | psycopg.errors.ProgramLimitExceeded():
                 return UsageError(f"The journal can't take that value ({cause_of(error)}).")
             case psycopg.Error():
@@ -153,14 +150,24 @@ class PostgresDriver:
                 connection.abandon()
             raise
 
+    def _begin(self, connection: PostgresConnection, number: int, began: float, tries: int) -> None:
+        # One that freezes in mid-write is cut off. One on a slow line gets longer each time.
+        silence = round(1_000 * self.beat * tries)
+        terms = len(MIGRATIONS), self.holder, number, self._address.lease, silence
+        connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        self._begun = connection.execute("SELECT begin_write(?, ?, ?, ?, ?)", terms), began
+
     def _was_committed(self, connection: PostgresConnection, number: int) -> bool:
-        """Under the lock, since the server may still be at work on it."""
+        """If not, it never will be, though it may still be on its way."""
         connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
         connection.execute(f"SELECT {schema.LOCK}")
-        query = "SELECT 1 FROM leases WHERE holder = ? AND commits = ?"
-        receipt = connection.execute(query, (self.holder, number))
-        connection.execute("COMMIT")
-        return bool(receipt.fetchone())
+        receipt = connection.execute(
+            "INSERT INTO leases VALUES (:holder, now(), NULL, 0, :number)"
+            " ON CONFLICT (holder) DO UPDATE SET barred = :number RETURNING committed",
+            {"holder": self.holder, "number": number},
+        )
+        connection.finish(commit=True)
+        return bool(receipt.fetchone() == (number,))
 
     def _reconnect(self) -> PostgresConnection:
         if self._given_up.is_set():
@@ -173,7 +180,3 @@ class PostgresDriver:
         connection.execute(_SESSION)
         self.schema = schema.enter(connection)
         return connection
-
-
-class _Outdated(Exception):
-    """A newer process has migrated the journal."""

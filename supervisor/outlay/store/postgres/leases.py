@@ -15,6 +15,7 @@ import anyio
 
 from outlay.concurrency import task_group
 from outlay.errors import JournalError, RunLost
+from outlay.store import following
 from outlay.store.absence import never
 from outlay.store.database import Database
 from outlay.store.owners import Tenure, disown
@@ -25,7 +26,9 @@ from outlay_protocol.uptime import uptime
 
 _BEATS_OF_GRACE = 2.5
 """After an outage, the others get this long to be back before any is taken for dead."""
+_HOLDER = "split_part(owner, ' ', 1)"
 _UNLEASED = "NOT IN (SELECT holder FROM leases WHERE term IS NOT NULL)"
+_LAPSED = "until < now() AND term IS NOT NULL"
 _log = logging.getLogger("outlay")
 
 
@@ -63,7 +66,7 @@ class _Leased(Tenure):
 class Leases:
     def __init__(self, database: Database, driver: PostgresDriver) -> None:
         self._database, self._driver = database, driver
-        self._buried_at = -math.inf
+        self._looked_at = -math.inf
 
     @asynccontextmanager
     async def register(self) -> AsyncIterator[str]:
@@ -102,25 +105,25 @@ class Leases:
 
     def tenure_of(self, connection: Connection, run: str) -> Tenure:
         tenure = _Leased(self._driver, run)
-        query = "UPDATE runs SET fence = fence + 1 WHERE id = ? RETURNING fence"
-        raised = connection.execute(query, (run,))
 
-        def look() -> None:
-            (tenure.fence,), tenure.term = raised.fetchone(), self._driver.lease_in_hand().term
+        def look(row: tuple[int, int] | None) -> None:
+            tenure.fence, tenure.term = row or (0, 0)  # With no row, it has been lost already.
 
-        connection.later(look)
+        connection.execute("UPDATE runs SET fence = fence + 1 WHERE id = ?", (run,))
+        query = f"SELECT fence, term FROM runs JOIN leases ON holder = {_HOLDER}"
+        connection.later(f"{query} WHERE id = ? AND holder = ?", (run, self._driver.holder), look)
         return tenure
 
     def seems_alive(self, owner: str) -> bool:
         return True
 
     def bury_dead(self, connection: Connection) -> None:
-        if self._burial_is_due(self._driver.beat / 4):
+        if self._burial_is_due:
             self._bury(connection)
 
     async def after_burying(self, select: Operation[T]) -> T:
-        """While this process has an owner, its renewals do the burying, and reads take no lock."""
-        if self._burial_is_due(2 * self._driver.beat):
+        """While this process has an owner, its renewals look for the dead, and no read need."""
+        if self._burial_is_due:
             with suppress(JournalError):
                 await self._database.write(self.bury_dead)
         return await self._database.read(select)
@@ -141,7 +144,9 @@ class Leases:
         while True:
             await anyio.sleep(self._driver.beat / 2)
             try:
-                await self._database.write(self.bury_dead)
+                await self._database.write(self._look_for_the_dead)
+                if self._burial_is_due:
+                    await self._database.write(self._bury)
             except JournalError as error:
                 if last_problem != (last_problem := str(error)):
                     _log.error("The lease can't be renewed: %s", error)
@@ -150,16 +155,23 @@ class Leases:
         with anyio.CancelScope(shield=True), suppress(JournalError):  # Then the lease lapses.
             await self._database.write(operation, patient=never)
 
-    def _burial_is_due(self, every: float) -> bool:
-        return uptime() > self._buried_at + every
+    @property
+    def _burial_is_due(self) -> bool:
+        return uptime() > self._looked_at + self._driver.beat
+
+    def _look_for_the_dead(self, connection: Connection) -> None:
+        def look(lapsed: object) -> None:
+            self._looked_at = -math.inf if lapsed else uptime()
+
+        connection.later(f"SELECT 1 FROM leases WHERE {_LAPSED}", (), look)
 
     def _bury(self, connection: Connection) -> None:
         driver = self._driver
         driver.lease_in_hand()  # Which notes any long wait for the lock.
-        self._buried_at = uptime()
+        self._looked_at = uptime()
         if uptime() < driver.in_touch_since + _BEATS_OF_GRACE * driver.beat:
             return
-        connection.execute("UPDATE leases SET term = NULL WHERE until < now() AND term IS NOT NULL")
+        connection.execute(f"UPDATE leases SET term = NULL WHERE {_LAPSED}")
         # A row stays for a while, as the receipt of a commit that its process may ask about.
         connection.execute("DELETE FROM leases WHERE until < now() - interval '30 days'")
         _free_the_unleased(connection)
@@ -167,14 +179,12 @@ class Leases:
 
 def _free_the_unleased(connection: Connection) -> None:
     connection.execute(f"DELETE FROM claims WHERE holder {_UNLEASED}")
-    connection.execute(
-        "DELETE FROM drafts WHERE (SELECT owner FROM runs WHERE runs.id = run) IS NULL"
-    )
-    _free(connection, f"owner IS NOT NULL AND split_part(owner, ' ', 1) {_UNLEASED}")
+    _free(connection, f"owner IS NOT NULL AND {_HOLDER} {_UNLEASED}")
 
 
 def _free(connection: Connection, condition: str, *values: object) -> None:
     query = f"UPDATE runs SET fence = fence + 1 WHERE {condition} RETURNING id"
     for (run,) in connection.execute(query, values):
         disown(connection, run)
+        following.clear_text(connection, run)
         connection.signal(MAIL)

@@ -19,6 +19,8 @@ _SPELLINGS = {
 _OF_SQLITE = re.compile(rf"\b({'|'.join(_SPELLINGS)})\b")
 LOCK = "pg_advisory_xact_lock(hashtextextended('outlay ' || current_schema(), 0))"
 
+TOO_OLD = "OU002"
+
 _FOUNDATION = [
     "CREATE DOMAIN blob AS bytea",
     "CREATE TABLE journal (format integer NOT NULL, id uuid NOT NULL DEFAULT gen_random_uuid())",
@@ -40,7 +42,8 @@ _ADDITIONS = {
             holder text PRIMARY KEY,
             until timestamptz NOT NULL,
             term bigint, -- NULL once it has been taken away
-            commits bigint NOT NULL
+            committed bigint NOT NULL, -- the number of its last write
+            barred bigint NOT NULL -- and of the last that may no longer begin
         )""",
         """CREATE TABLE claims (
             subject text PRIMARY KEY, holder text NOT NULL, term bigint NOT NULL
@@ -66,15 +69,25 @@ _ADDITIONS = {
             END IF;
         END $$""",
         # Later formats must keep it, so that an older process hears that it is too old.
-        f"""CREATE FUNCTION begin_write(who text, number bigint, lease float8, silence integer)
-        RETURNS TABLE (format integer, term bigint) LANGUAGE plpgsql AS $$
+        f"""CREATE FUNCTION begin_write(
+            known_format integer, who text, number bigint, lease float8, silence integer
+        ) RETURNS bigint LANGUAGE plpgsql AS $$
+        DECLARE
+            its_format integer;
+            its_term bigint;
         BEGIN
             PERFORM set_config('idle_in_transaction_session_timeout', silence::text, true), {LOCK};
-            RETURN QUERY INSERT INTO leases
-            VALUES (who, clock_timestamp() + make_interval(secs => lease), number, number)
+            SELECT format INTO its_format FROM journal;
+            IF its_format <> known_format THEN
+                RAISE 'Outlay is too old' USING ERRCODE = '{TOO_OLD}', DETAIL = its_format;
+            END IF;
+            INSERT INTO leases
+            VALUES (who, clock_timestamp() + make_interval(secs => lease), number, number, 0)
             ON CONFLICT (holder) DO UPDATE
-            SET until = excluded.until, commits = number, term = coalesce(leases.term, number)
-            RETURNING (SELECT journal.format FROM journal), leases.term;
+            SET until = excluded.until, committed = number, term = coalesce(leases.term, number)
+            WHERE leases.barred < number
+            RETURNING term INTO STRICT its_term;
+            RETURN its_term;
         END $$""",
         # JSON's own operators refuse a document that has a NUL in it. A run's `spent` comes first.
         """CREATE FUNCTION unconfirmed_in(result bytea) RETURNS float8 LANGUAGE sql STRICT AS $$

@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from outlay.store import charges, schema
 from outlay.store.schema import MIGRATIONS, SAME_TABLES_SINCE, WITHOUT_CHARGES
@@ -23,8 +24,8 @@ class SqliteConnection(sqlite3.Connection):
         if not self.execute(f"SELECT {condition}", values).fetchone()[0]:
             raise refusal
 
-    def later(self, look: Callable[[], None]) -> None:
-        look()
+    def later(self, query: str, values: Values, look: Callable[[Any], None]) -> None:
+        look(self.execute(query, values).fetchone())
 
     def signal(self, topic: str) -> None:
         pass

@@ -1,0 +1,267 @@
+"""Replicas and their database, as each dies, freezes or is cut off."""
+
+import random
+import signal
+
+import anyio
+import psycopg
+import pytest
+from benchmarks import replicas
+from benchmarks.postgres import Postgres
+
+from outlay import Budget, Journal, JournalError, tool
+from outlay.model.gateway import Gateway
+from outlay.model.redaction import Redactor
+from outlay.model.reply import Reply as Received
+from outlay.snapshots import turns
+from outlay.snapshots.archive import Archive
+from outlay.store.postgres.schema import LOCK
+from outlay.testing import Reply, ScriptedModel, call
+from outlay_protocol.errors import ProtocolError
+from outlay_protocol.messages import Act, Begin, Call, Proceed, Think
+from outlay_protocol.uptime import uptime
+from outlay_workers.contract import ToolContext
+from outlay_workers.loop import work
+from outlay_workers.toolbox import Toolbox
+from support.command import wait_until
+from support.postgres import sql
+from support.rig import assert_sound, ended, job, recorded, supervising, until
+from support.service_rig import history, serving, start
+from support.warm_server import WarmServer
+
+pytestmark = pytest.mark.slow
+
+LEASE = "&lease=1"
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_commit_counts_once_whether_it_or_its_reply_is_lost(seed, url, line):
+    dice, faults = random.Random(seed), []
+
+    def fault(message):
+        if b"COMMIT" in message and dice.random() < 0.3:
+            faults.append(dice.choice(["lose it", "lose its reply", "delay it"]))
+            return faults[-1]
+        while line.late and b"begin_write" in message:  # It comes just as it is being tried again.
+            line.late.pop()()
+        return None
+
+    model, budget = ScriptedModel({"Do": job(6)}), Budget(usd=5)
+    async with supervising(model, journal=line.url + LEASE) as supervisor:
+        await supervisor.tenants.set("default", usd=9)
+        line.fault = fault
+        result = await supervisor.run("Do it.", budget)
+        tokens = [await supervisor.journal.tokens.create("default") for _ in range(8)]
+        assert len(await supervisor.journal.tokens.list()) == 8
+        assert all(await anyio.amap(supervisor.journal.tokens.tenant_of, tokens))
+        await assert_sound(supervisor, model, result, budget)
+        line.fault = lambda message: None
+    assert (result.answer, result.spent.usd, len(faults) > 3) == ("answer k", model.usd, True)
+    assert sql(url, "SELECT nano_usd / 1e9::float8 FROM spend") == [(model.usd,)]
+
+
+async def test_with_the_database_away_runs_wait_and_then_go_on(tmp_path):
+    reached, go_on = anyio.Event(), anyio.Event()
+
+    @tool(effect="read")
+    async def gate() -> None:
+        """Wait."""
+        reached.set()
+        await go_on.wait()
+
+    model = ScriptedModel([call("gate"), "Done."])
+    with Postgres(fsync=False) as postgres:
+        options = {"journal": f"{postgres.url}?lease=2", "tools": [gate]}
+        async with (
+            serving(model, tmp_path, **options) as one,
+            serving(model, tmp_path, **options) as other,
+            anyio.create_task_group() as group,
+        ):
+            run_id = await start(one.acme)
+            following = group.start_soon(history, other.acme, run_id)
+            await reached.wait()
+            await anyio.to_thread.run_sync(postgres.stop)
+            go_on.set()
+            await until(lambda: all(s.supervisor.journal.absence.cause for s in (one, other)))
+            for asked in (other.nobody.get("/health"), one.acme.post("/runs", json={"task": "a"})):
+                answer = await asked
+                assert (answer.status_code, "database" in answer.text) == (503, True)
+                assert "127.0.0.1" not in answer.text
+            elapsed = (run := one.supervisor.running(run_id)).elapsed
+            await anyio.sleep(2.2)  # Every lease lapses.
+            assert (model.calls, run.elapsed) == (1, pytest.approx(elapsed, abs=0.5))
+            await anyio.to_thread.run_sync(postgres.start)
+            assert (await run.result()).answer == "Done."
+            await following
+            assert (await other.nobody.get("/health")).status_code == 200
+    kinds = [frame["event"] for frame in following.return_value]
+    assert (kinds[-1], "run_resumed" in kinds, model.calls) == ("run_ended", False, 2)
+
+
+async def test_a_cancel_or_a_shutdown_does_not_wait_for_the_database(url, line):
+    model = ScriptedModel(lambda request: Reply(fault="stall"))
+    with anyio.fail_after(30):
+        async with supervising(model, journal=line.url, drain=0) as supervisor:
+            cancelled, left = [await supervisor.start("Do it.") for _ in range(2)]
+            await until(lambda: len(model.requests) == 2)
+            line.cut()
+            cancelled.cancel()
+            assert "out of reach" in (await cancelled.result()).error
+            line.mend()
+            assert (await supervisor.journal.record(cancelled.id)).status == "cancelled"
+            line.cut()
+    assert ended(await left.result()) == ("parked", "shutdown")
+
+
+async def test_a_replica_that_is_cut_off_loses_its_run_and_can_do_no_more(url, line):
+    edit, edits = recorded("edit")
+
+    def script(request):
+        if request.turn == 1 and not line.is_cut and not second.requests:
+            line.cut()
+        return call("edit", text=str(request.turn)) if request.turn < 3 else "Done."
+
+    first, second = ScriptedModel(script), ScriptedModel(script)
+    async with (
+        supervising(first, [edit], journal=line.url + LEASE, name="shop") as cut_off,
+        supervising(second, [edit], journal=url + LEASE, name="shop") as heir,
+    ):
+        run = await cut_off.start("Do it.")
+        await until(lambda: heir.running(run.id))
+        result = await heir.running(run.id).result()
+        stored = [event async for event in heir.journal.events(run.id)]
+        line.mend()
+        assert "set free for another" in (await run.result()).error
+        assert [event async for event in heir.journal.events(run.id)] == stored
+        assert (await cut_off.run("Do it again.")).answer == "Done."
+    assert (result.answer, edits[:3], result.spent.unconfirmed_usd > 0) == ("Done.", [*"012"], True)
+    assert (first.calls, len(edits)) == (2 + 4, 6)
+
+
+async def test_a_write_with_an_old_fencing_number_is_refused_alone(url):
+    model = ScriptedModel({"Do": job(30)}, latency=0.002)
+    async with supervising(model, journal=url) as supervisor:
+        runs = [await supervisor.start("Do it.") for _ in range(4)]
+        sql(url, "UPDATE runs SET fence = fence + 1 WHERE id = %s", runs[0].id)
+        [(last,)] = sql(url, "SELECT max(seq) FROM events WHERE run = %s", runs[0].id)
+        results = [await run.result() for run in runs]
+        assert [result.stop_reason for result in results] == ["error", "done", "done", "done"]
+        assert (await supervisor.journal.state(runs[0].id)).seq == last
+        assert (await supervisor.journal.record(runs[0].id)).status == "running"
+
+
+async def test_a_batch_stops_once_its_key_may_be_anothers(url, line):
+    def script(request):
+        if model.calls == 0:
+            line.cut()
+        return "labelled"
+
+    model = ScriptedModel(script)
+    async with (
+        supervising(model, journal=line.url + LEASE, max_runs=1) as supervisor,
+        Journal(url + LEASE) as other,
+        other.new_owner(),
+        anyio.create_task_group() as group,
+    ):
+        rows = group.start_soon(lambda: supervisor.map([*"abc"], Budget(usd=5), key="night"))
+        await until(lambda: line.is_cut)
+        await until(lambda: not sql(url, "SELECT 1 FROM claims"))
+        line.mend()
+    assert ([row.stop_reason for row in rows.return_value], model.calls) == (["error"] * 3, 1)
+
+
+async def test_one_that_freezes_in_mid_write_holds_the_others_up_only_briefly(url):
+    async with Journal(url + LEASE) as frozen, Journal(url + LEASE) as other:
+        tries = []
+
+        def freezing(connection):
+            tries.append(connection.execute("SELECT 1").fetchone())
+            wait_until(lambda: len(tries) > 1 or sql(url, "SELECT 1 FROM tenants WHERE name = 'b'"))
+            connection.execute("INSERT INTO tenants (name) VALUES ('a')")
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(frozen._database.write, freezing)
+            await until(lambda: tries)
+            await other.tenants.set("b")
+        assert [tenant.name for tenant in await other.tenants.list()] == ["a", "b", "default"]
+
+
+async def test_a_silent_database_counts_as_away(url, monkeypatch):
+    monkeypatch.setattr("outlay.store.absence._LONGEST_SILENCE", 0.1)
+    async with Journal(url) as journal, anyio.create_task_group() as group:
+        with psycopg.connect(url) as holder:
+            holder.execute(f"SELECT {LOCK}")
+            group.start_soon(journal.tenants.set, "acme")
+            await until(lambda: journal.absence.cause)
+            with pytest.raises(JournalError, match="no answer"):
+                await journal.check()
+        await until(lambda: not journal.absence.cause)
+        assert (await journal.tenants.get("acme")).name == "acme"
+
+
+def test_a_stopped_process_that_wakes_spends_nothing_and_starts_no_tool(url, outlay, monkeypatch):
+    def script(request):
+        if request.turn == 0 and not model.calls:
+            process.send_signal(signal.SIGSTOP)
+            return call("write_file", path="late.txt", content="late")
+        return "Done."
+
+    monkeypatch.setenv("OUTLAY_JOURNAL", url + LEASE)
+    model = outlay.serve(ScriptedModel(script))
+    process = outlay.start("run", "Do it.", "--no-plan", "--no-verify", "--json")
+    wait_until(
+        lambda: model.requests and outlay("runs", "--json").json[0]["status"] == "interrupted"
+    )
+    assert outlay("resume").out == "Done.\n"
+    before = outlay("show", "--json").json
+    process.send_signal(signal.SIGCONT)
+    assert "set free for another" in outlay.finish(process).json["error"]
+    assert (outlay("show", "--json").json, model.calls) == (before, 2)
+    assert not [*outlay.workspace.iterdir()]
+
+
+async def test_a_request_that_was_on_its_way_out_is_withheld(monkeypatch):
+    with (model := ScriptedModel()).serve(api_key="key") as url:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "key")
+        gateway = Gateway(None, Redactor(), on_asyncio=True)
+        await gateway.send(b"{}", reply := Received(may_leave=lambda: False), 5)
+        await gateway.aclose()
+    assert (reply.billable, reply.failure.retryable) == (False, True)
+    assert (model.requests, model.refused) == ([], [])
+
+
+async def test_a_process_starts_no_call_on_an_order_that_has_lapsed(tmp_path):
+    edit, edits = recorded("edit")
+
+    class Supervisor:
+        async def ask(self, message):
+            if isinstance(message, Think):
+                return Act([Call("a", "edit", '{"text": "late"}', False, False, "key")])
+            assert isinstance(message, Begin)
+            return Proceed(["a"], not_after=uptime() - 1)
+
+    with pytest.raises(ProtocolError, match="lapsed"):
+        await work(Supervisor(), Toolbox({"edit": edit}, ToolContext(tmp_path)))
+    assert not edits
+
+
+async def test_a_frozen_owners_turn_in_a_workspace_ends_when_its_run_is_taken_over(tmp_path):
+    frozen, waited = Archive(tmp_path, "frozen"), []
+    async with turns.turn(frozen, lambda: None, alone=True):
+
+        def take_over():
+            waited.append(turns.forfeit(frozen))
+
+        with anyio.fail_after(10):
+            async with turns.turn(Archive(tmp_path, "next"), take_over, alone=True):
+                assert waited
+
+
+async def test_under_load_no_run_is_lost_or_doubled_and_no_cap_is_passed(monkeypatch):
+    monkeypatch.setattr(replicas.Replicas, "server", WarmServer)
+    load = replicas.Replicas(runs=30, at_once=6, lease=2, stop=4, outage=0.5)
+    with Postgres(fsync=False) as postgres:
+        await load.run_on(postgres)
+    assert (load.faults, load.endings.total()) == ([], 30)
+    assert set(load.endings) == {"completed (done)", "partial (tenant)"}
