@@ -25,7 +25,7 @@ from benchmarks import load, replica_tools
 from benchmarks.load import CAPS, Load
 from benchmarks.postgres import Postgres
 from outlay import Journal, events
-from outlay.testing import Reply, Request, ScriptedModel, call
+from outlay.testing import Reply, Request, ScriptedModel, call, wire
 from outlay.testing.server import serving
 
 REPLICAS = 3

@@ -4,7 +4,7 @@ COPY pyproject.toml README.md /src/
 COPY protocol /src/protocol
 COPY workers /src/workers
 COPY supervisor /src/supervisor
-RUN pip install --no-cache-dir "/src[serve]" \
+RUN pip install --no-cache-dir "/src[postgres,serve]" \
     && useradd --create-home outlay \
     && install -d -o outlay -m 700 /data
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
+import click
 import msgspec
 
 from outlay.cli import launch, summary
@@ -110,7 +111,14 @@ async def _drive(
         if result.status != "failed":
             resumable = not supervisor.journal.in_memory
             summary.closing(attendant.terminal.out, run.state, result, resumable=resumable)
+            if _has_journal_flag():
+                attendant.terminal.out.print("Give any command for this run the same --journal.")
         return result
+
+
+def _has_journal_flag() -> bool:
+    source = click.get_current_context().get_parameter_source("journal")
+    return source is click.core.ParameterSource.COMMANDLINE
 
 
 def _report(result: Result | None, as_json: bool) -> int:

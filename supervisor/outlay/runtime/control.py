@@ -26,13 +26,13 @@ async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> No
         check_command(Cancel(worker), (await journal.state(run_id)).unfinished)
     async with journal.new_owner() as owner:
         with anyio.CancelScope(shield=True):
-            try:
-                tenure = await journal.claim(run_id, owner, to_run=False)
-            except Conflict:
-                await journal.mail.send(run_id, Cancel(worker))
-                return
-            await _cancel_idle(journal, await journal.state(run_id), tenure, worker)
-            await journal.release(run_id, owner, tenure)
+            while not await journal.mail.send_to_owner(run_id, Cancel(worker)):
+                try:
+                    tenure = await journal.claim(run_id, owner, to_run=False)
+                except Conflict:  # Another has just taken it up.
+                    continue
+                await _cancel_idle(journal, await journal.state(run_id), tenure, worker)
+                return await journal.release(run_id, owner, tenure)
 
 
 async def _cancel_idle(

@@ -26,6 +26,18 @@ class Mail:
         self.posted.send()
         return letter
 
+    async def send_to_owner(self, run_id: str, command: Command) -> bool:
+        """False if the run has none, where the letter would lie in wait for a later resume."""
+
+        def post(connection: Connection) -> bool:
+            query = "SELECT 1 FROM runs WHERE id = ? AND owner IS NOT NULL"
+            is_owned = connection.execute(query, (run_id,)).fetchall()
+            return bool(is_owned and self._post(connection, run_id, command))
+
+        is_sent = await self._database.write(post)
+        self.posted.send()
+        return is_sent
+
     async def is_waiting(self, letter: int) -> bool:
         query = "SELECT 1 FROM inbox WHERE id = ?"
         return bool(await self._database.read(lambda c: c.execute(query, (letter,)).fetchone()))

@@ -9,7 +9,7 @@ import pytest
 
 from outlay import Budget, Busy, Conflict, Decision, Journal, UnknownRun, UsageError, events
 from outlay.money.caps import share_of
-from outlay.spec.commands import Cancel, Steer
+from outlay.spec.commands import Cancel
 from outlay.spec.settings import Settings
 from outlay.store.pages import PAGE_BYTES
 from outlay.testing import Reply, ScriptedModel, call
@@ -176,7 +176,7 @@ async def test_limits_on_runs_and_tokens_are_everyones(where):
         assert [await other.tokens.tenant_of(each) for each in (first, second)] == ["acme", None]
 
 
-async def test_only_the_first_decision_counts_and_a_late_cancel_is_dropped(where):
+async def test_only_the_first_decision_counts_and_a_cancel_reaches_the_owner(where):
     send, sent = recorded("send", "irreversible")
     model = ScriptedModel([call("send", text="hi"), Reply(fault="stall"), "Done."])
     async with supervising(model, [send], journal=where) as supervisor, Journal(where) as other:
@@ -188,9 +188,10 @@ async def test_only_the_first_decision_counts_and_a_late_cancel_is_dropped(where
             await supervisor.decide(request.id, Decision(False))
         run = await supervisor.reopen(first.run_id)
         await until(lambda: len(model.requests) == 2)
-        letters = [await other.mail.send(run.id, each) for each in (Cancel(), Cancel(), Steer(ODD))]
+        letter = await other.mail.send(run.id, Cancel())
         assert (ended(await run.result()), sent) == (("cancelled", "cancelled"), ["hi"])
-        assert [await other.mail.is_waiting(letter) for letter in letters[:2]] == [False, False]
+        assert not await other.mail.is_waiting(letter)
+        assert not await other.mail.send_to_owner(run.id, Cancel())
         assert (
             (await other.record(run.id)).unconfirmed_usd
             == run.state.ended.result.spent.unconfirmed_usd
