@@ -32,7 +32,8 @@ async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> No
                 except Conflict:  # Another has just taken it up.
                     continue
                 await _cancel_idle(journal, await journal.state(run_id), tenure, worker)
-                return await journal.release(run_id, owner, tenure)
+                await journal.release(run_id, owner, tenure)
+                break
 
 
 async def _cancel_idle(
