@@ -23,6 +23,7 @@ from outlay.runtime.intake import Intake, NewAccount, NewRun, Totals
 from outlay.runtime.replica import Replica
 from outlay.runtime.run import Run
 from outlay.snapshots import turns
+from outlay.spec.commands import Cancel
 from outlay.spec.settings import Options
 from outlay.store.journal import Journal
 from outlay.store.owners import Tenure
@@ -236,7 +237,10 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                 if run and run._controls.hears(command) and not run._recorder.log.failure:
                     run._controls.obey(command)
                     await run._recorder.commit()
-                    await self.journal.mail.discard(letter)
+                    if (
+                        command != Cancel()
+                    ):  # That goes with the run's end, or a crash could lose it.
+                        await self.journal.mail.discard(letter)
 
     async def _resume_own(self) -> None:
         self._resumes_are_due = False

@@ -138,6 +138,25 @@ async def test_a_replica_that_is_cut_off_loses_its_run_and_can_do_no_more(url, l
     assert (first.calls, len(edits)) == (2 + 4, 6)
 
 
+async def test_a_cancel_outlives_an_owner_that_had_heard_it(url, line):
+    def fault(message):
+        if b"run_ended".hex().encode() in message:
+            line.cut()
+            return "lose it"
+        return None
+
+    model, line.fault = ScriptedModel(lambda request: Reply(fault="stall")), fault
+    async with (
+        supervising(model, journal=line.url + LEASE, name="shop", drain=0) as cut_off,
+        supervising(model, journal=url + LEASE, name="shop", drain=0) as heir,
+    ):
+        run = await cut_off.start("Do it.")
+        await until(lambda: model.requests)
+        await heir.cancel(run.id)
+        await until(lambda: sql(url, "SELECT status FROM runs") == [("cancelled",)], 20)
+    assert (line.is_cut, len(model.requests)) == (True, 1)
+
+
 async def test_a_write_with_an_old_fencing_number_is_refused_alone(url):
     model = ScriptedModel({"Do": job(30)}, latency=0.002)
     async with supervising(model, journal=url) as supervisor:

@@ -1,6 +1,7 @@
 """Puts the parts of a journal in Postgres together."""
 
 import functools
+import hashlib
 from pathlib import Path
 
 from outlay.concurrency import into_this_loop
@@ -58,7 +59,7 @@ class Postgres:
     def note_workspace(self, connection: Connection, workspace: str) -> None:
         connection.execute(
             "INSERT INTO workspaces VALUES (?, ?) ON CONFLICT DO NOTHING",
-            (self.snapshots.of(workspace, "").folder.name, workspace),
+            (hashlib.sha256(workspace.encode()).hexdigest(), workspace),
         )
 
     async def snapshot_folders(self) -> list[Path]:

@@ -24,6 +24,7 @@ from outlay_protocol.errors import UsageError
 from outlay_protocol.uptime import uptime
 
 BEATS_A_LEASE = 5
+_MOST_BEATS_OF_SILENCE = 20
 _RETRY_SECONDS = 0.2
 # A broken line, a lock or conflict, a full disk, too many clients, a shutdown, a standby.
 _PASSING = ("08", "40", "55P03", "53100", "53300", "57", "25006")
@@ -152,7 +153,7 @@ class PostgresDriver:
 
     def _begin(self, connection: PostgresConnection, number: int, began: float, tries: int) -> None:
         # One that freezes in mid-write is cut off. One on a slow line gets longer each time.
-        silence = round(1_000 * self.beat * tries)
+        silence = round(1_000 * self.beat * min(tries, _MOST_BEATS_OF_SILENCE))
         terms = len(MIGRATIONS), self.holder, number, self._address.lease, silence
         connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
         self._begun = connection.execute("SELECT begin_write(?, ?, ?, ?, ?)", terms), began
