@@ -41,9 +41,13 @@ def with_defaults(flags: dict[str, Any], known: click.Command) -> dict[str, Any]
 
 def journal_in(flag: str | None) -> str | None:
     """For a command that has no other use for the file, and must find the same runs."""
+    if flag and flag.strip():
+        return as_typed(flag)
     path = _usual_file()
-    saved = _document(path).get("journal") if not flag and path.exists() else None
-    return as_typed(flag or "") or (_located(str(saved), path.parent) if saved else None)
+    # A mistake in a file that names no journal is no concern of such a command.
+    if not (os.access(path, os.R_OK) and path.is_file() and b"journal" in path.read_bytes()):
+        return None
+    return _located(str(_document(path).get("journal", "")), path.parent) or None
 
 
 def with_standing_rules(flags: dict[str, Any], known: click.Command) -> dict[str, Any]:

@@ -1,16 +1,17 @@
 """Carries out run, resume and demo."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
-import click
 import msgspec
 
 from outlay.cli import launch, summary
 from outlay.cli.attendant import Attendant
+from outlay.cli.config import journal_in
 from outlay.cli.journal import run_named
 from outlay.cli.launch import Flags
 from outlay.cli.nats import nats_in
@@ -21,9 +22,10 @@ from outlay.runtime.supervisor import Supervisor
 from outlay.spec.commands import check_text
 from outlay.spec.settings import DEFAULT_TENANT, Settings
 from outlay.state.run import RunState
-from outlay.store.address import MEMORY
+from outlay.store.address import MEMORY, VARIABLE
 from outlay.store.journal import Journal
 from outlay_protocol.budget import Budget
+from outlay_protocol.errors import UsageError
 from outlay_protocol.result import LIMITS, Result
 
 EXIT_CODES = {"completed": 0, "failed": 1, "partial": 3, "waiting": 4, "cancelled": 130}
@@ -111,14 +113,15 @@ async def _drive(
         if result.status != "failed":
             resumable = not supervisor.journal.in_memory
             summary.closing(attendant.terminal.out, run.state, result, resumable=resumable)
-            if _has_journal_flag():
-                attendant.terminal.out.print("Give any command for this run the same --journal.")
+            if setup["journal"] not in (None, MEMORY, _usual_journal()):
+                attendant.terminal.out.print("Other commands need --journal to find this run.")
         return result
 
 
-def _has_journal_flag() -> bool:
-    source = click.get_current_context().get_parameter_source("journal")
-    return source is click.core.ParameterSource.COMMANDLINE
+def _usual_journal() -> str | None:
+    with contextlib.suppress(UsageError):
+        return journal_in(os.environ.get(VARIABLE))
+    return None
 
 
 def _report(result: Result | None, as_json: bool) -> int:

@@ -28,7 +28,7 @@ async def cancel(journal: "Journal", run_id: str, worker: str | None) -> None:
     """Stop RUN. It keeps what it has found, and can be resumed."""
     from outlay.runtime import control
 
-    await control.cancel(journal, run_id, worker)
+    await control.cancel_for_sure(journal, run_id, worker)
     click.echo("Cancelled.", err=True)
 
 

@@ -123,29 +123,28 @@ async def prune(journal: "Journal", older_than: float) -> None:
 
 
 @click.command("copy-journal")
-@click.argument("file", type=click.Path(dir_okay=False), required=False)
+@click.argument("file", required=False)
 @with_journal
-async def copy_journal(journal: "Journal", file: str | None) -> None:
+async def copy_journal(journal: "Journal", file: str | None) -> int:
     """Copy the journal in FILE, or in OUTLAY_HOME, into the Postgres that --journal names.
 
     It is safe to run again, and for several files in turn.
     """
     from outlay.cli.output import counted
     from outlay.store.address import is_server
-    from outlay.store.journal import Journal
     from outlay_workers.files.credentials import outlay_home
 
-    if not journal.is_shared or (file and is_server(file)):
-        raise UsageError("Name the Postgres to copy into with --journal URL, or OUTLAY_JOURNAL.")
-    path = Path(file).expanduser() if file else outlay_home() / "journal.db"
-    if not path.is_file():
-        raise UsageError(f"There is no journal at {path}.")
-    async with Journal(path) as source:
-        copied = await source.copy_to(journal)
-    for note in copied.notes:
+    if file and is_server(file):
+        raise UsageError("FILE is the journal to copy from. Give the URL with --journal.")
+    copied = await journal.copy_from(Path(file or outlay_home() / "journal.db").expanduser())
+    for note in [
+        *copied.notes,
+        *(f"Run {r} is damaged, and was left out." for r in copied.damaged),
+    ]:
         click.echo(printable(note), err=True)
     others = f" {copied.there_already:,} more had been already." if copied.there_already else ""
     click.echo(printable(f"Copied {counted(copied.runs, 'run')} to {journal.name}.{others}"))
+    return int(bool(copied.damaged))
 
 
 COMMANDS = [runs, show, diff, undo, prune, copy_journal]

@@ -18,6 +18,7 @@ _VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "AWS_BEARER_TOKEN_BED
 _SHORTEST_KEY = 12
 """A shorter placeholder, as local servers take, is no secret and may be an ordinary word."""
 _SHORTEST_PIECE, _FEWEST_SYMBOLS = 20, 8
+_PASSWORD = re.compile(r"(?:://[^/:@]*:(?=[^/]*@)|password *= *'?)([^@&'\s]+)")
 _ANTHROPIC_KEY = re.compile(r"sk-ant-[\w-]{32,}", re.ASCII)
 
 
@@ -33,6 +34,9 @@ class Redactor:
         self.learn(os.environ.get(name, "").strip() for name in _VARIABLES)
         self.learn([os.environ.get("OUTLAY_WEBHOOK_SECRET", "").strip()])
         self.learn([os.environ.get("OUTLAY_WEBHOOK_URL", "").strip()], in_pieces=False)
+        # Even if this process doesn't use that journal.
+        journal = os.environ.get("OUTLAY_JOURNAL", "").strip()
+        self.learn_login(journal, [unquote(word) for word in _PASSWORD.findall(journal)])
 
     def learn(self, keys: Iterable[object], *, in_pieces: bool = True) -> None:
         """Not `in_pieces` for a URL, whose start is that of many a harmless one."""
@@ -54,12 +58,10 @@ class Redactor:
 
     def gives_away(self, variable: str) -> bool:
         """Whether this value of an environment variable has a secret in it."""
-        plain = unquote(variable)
-        return self.text(variable) != variable or any(
-            variable == word
-            or re.search(rf":{re.escape(word)}@|(?i:password) *= *'?{re.escape(word)}", plain)
-            for word in self._passwords
-        )
+        # Not as a folder's name, or a password such as "postgres" would take PATH away.
+        words = (rf"(?<![\w/.-]){re.escape(word)}(?![\w/.-])" for word in self._passwords)
+        spellings = f"{variable} {unquote(variable)}"
+        return self.text(variable) != variable or any(re.search(w, spellings) for w in words)
 
     def aware_of(self, value: object) -> "Redactor":
         """One that also knows any keys in `value` by their shape, for a process that has none."""

@@ -70,7 +70,8 @@ class Batch:
         self._rows = _rows_of(tasks, f"{self._prefix}{_digest(context)} ")
         self._budget, at_once = budget, min(dispatcher.max_runs, _MOST_AT_ONCE)
         self._slices = Slices[_Row](self._limits.amount, at_once)
-        self._ends = anyio.current_time() + self._limits.seconds
+        self._absence = dispatcher.journal.absence
+        self._began = anyio.current_time() - self._absence.seconds
         self._errors, self._any_done = 0, False
         self._changed = Pulse()
         self._stop: tuple[StopReason, str | None] | None = None
@@ -80,6 +81,11 @@ class Batch:
     @property
     def usd(self) -> float:
         return self._slices.spent.usd
+
+    @property
+    def _ends(self) -> float:
+        """Like a run's, its time stands still while the journal is away."""
+        return self._began + self._absence.seconds + self._limits.seconds
 
     async def carry_out(self) -> list[Result]:
         if self._rows:

@@ -36,6 +36,19 @@ async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> No
                 break
 
 
+async def cancel_for_sure(journal: Journal, run_id: str, worker: str | None = None) -> None:
+    """As `cancel`, but if the run's owner has died, wait for its lease to lapse, and then act."""
+    await cancel(journal, run_id, worker)
+    while journal.is_shared and (letters := await journal.mail.copies_of(run_id, Cancel(worker))):
+        record = await journal.record(run_id)
+        if record.status not in UNDER_WAY:
+            if record.status in _UNFINISHED and not record.service:  # Nobody will take it up.
+                await cancel(journal, run_id, worker)
+                await anyio.amap(journal.mail.discard, letters)
+            return
+        await anyio.sleep(_LOOK_AGAIN_SECONDS)
+
+
 async def _cancel_idle(
     journal: Journal, state: RunState, tenure: Tenure, worker: str | None
 ) -> None:

@@ -69,7 +69,7 @@ def _stands(mark: Path) -> bool:
     """A mark counts while it is locked, so that of a process that died lapses by itself."""
     try:
         with mark.open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             mark.unlink()
     except BlockingIOError:
         return True

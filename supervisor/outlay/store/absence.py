@@ -1,6 +1,7 @@
 """Knows whether a remote database is away, and has callers wait until it is back."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -30,11 +31,18 @@ class Absence:
         """None while the database answers."""
         self.began_or_ended, self.changed = Pulse(), Pulse()
         self._name, self._hurries = name, 0
+        self._began, self._seconds = 0.0, 0.0
         self._shielded: set[anyio.CancelScope] = set()
+
+    @property
+    def seconds(self) -> float:
+        """In all, so far."""
+        return self._seconds + (time.monotonic() - self._began if self.cause else 0)
 
     def begin(self, cause: str) -> None:
         if not self.cause:
             _log.warning("The journal at %s is out of reach (%s), so runs wait.", self._name, cause)
+            self._began = time.monotonic()
             self.began_or_ended.send()
         self.cause = cause
         for scope in self._shielded:
@@ -44,6 +52,7 @@ class Absence:
     def end(self) -> None:
         if self.cause:
             _log.warning("The journal at %s is back.", self._name)
+            self._seconds = self.seconds
             self.began_or_ended.send()
         self.cause = None
         self.changed.send()

@@ -10,7 +10,9 @@ VARIABLE = "OUTLAY_JOURNAL"
 MEMORY = ":memory:"
 
 SCHEME = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
-_SETTINGS = re.compile(r"(host|hostaddr|port|dbname|user|password|service) *=")
+_SETTINGS = re.compile(
+    r"""(^|[\s;'"])(host|hostaddr|port|dbname|user|password|pwd|service|server) *=""", re.IGNORECASE
+)
 # A Path drops one of the slashes.
 _MISTAKEN = re.compile(r"://|^\W*postgres(ql)?(\+\w+)?:|^[^/]+:[^/]*@", re.IGNORECASE)
 
@@ -22,7 +24,7 @@ def as_typed(text: str) -> str:
 
 def is_server(where: str | Path) -> bool:
     text = str(where).strip()
-    if SCHEME.match(text) or _SETTINGS.match(text):
+    if SCHEME.match(text) or _SETTINGS.search(text):
         return True
     if _MISTAKEN.search(text):
         raise UsageError(

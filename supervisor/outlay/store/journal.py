@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from datetime import date
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 from typing_extensions import TypeForm
@@ -20,7 +20,6 @@ from outlay.state.run import RunState
 from outlay.store import charges, pages, tenant_limits
 from outlay.store.absence import never
 from outlay.store.backend import backend_for
-from outlay.store.copying.runs import Copied, copy
 from outlay.store.following import Follower
 from outlay.store.mail import Mail
 from outlay.store.owners import Tenure, disown
@@ -34,6 +33,9 @@ from outlay.store.tokens import Tokens
 from outlay_protocol.errors import UsageError
 from outlay_protocol.result import Output, Result
 from outlay_workers import typed
+
+if TYPE_CHECKING:
+    from outlay.store.copying.copy import Copied
 
 _IS_OLD = "status NOT IN ('waiting', 'parked') AND updated <= ?"
 
@@ -204,9 +206,11 @@ class Journal:
         await archive.prune(await self._backend.snapshot_folders(), self._ids)
         return count
 
-    async def copy_to(self, other: "Journal") -> Copied:
-        """From a file to Postgres. This one stays as it is, and a second copy adds what is new."""
-        return await copy(self._backend, other._backend)
+    async def copy_from(self, file: str | Path) -> "Copied":
+        """Into Postgres. The file stays as it is, and a second copy adds only what is new."""
+        from outlay.store.copying.copy import copy
+
+        return await copy(Path(file).resolve(), self._backend)
 
     def follower(self, run_id: str, *, text: bool) -> Follower:
         """For a run that another process may be running."""

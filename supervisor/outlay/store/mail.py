@@ -38,6 +38,12 @@ class Mail:
         self.posted.send()
         return is_sent
 
+    async def copies_of(self, run_id: str, command: Command) -> list[int]:
+        """The letters with this command that the run has yet to act on."""
+        query = "SELECT id FROM inbox WHERE run = ? AND command = ?"
+        values = run_id, msgspec.json.encode(command)
+        return await self._database.read(lambda c: [n for (n,) in c.execute(query, values)])
+
     async def is_waiting(self, letter: int) -> bool:
         query = "SELECT 1 FROM inbox WHERE id = ?"
         return bool(await self._database.read(lambda c: c.execute(query, (letter,)).fetchone()))

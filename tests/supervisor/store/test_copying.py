@@ -1,5 +1,6 @@
 """Moving a journal from SQLite into Postgres."""
 
+import random
 import shutil
 import sqlite3
 from contextlib import closing
@@ -8,15 +9,18 @@ from pathlib import Path
 import anyio
 import pytest
 
-from outlay import Conflict, Decision, Journal
+from outlay import Conflict, Decision, Journal, UsageError
+from outlay.spec.commands import Steer
 from outlay.store.schema import MIGRATIONS
-from outlay.testing import Reply, ScriptedModel, call
+from outlay.testing import ScriptedModel, call
 from support.postgres import sql
 from support.rig import recorded, supervising
 
 pytestmark = pytest.mark.slow
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
+SEND, _ = recorded("send", "irreversible")
+LONG_KEY = random.Random(0).randbytes(9_000).hex()
 
 
 async def everything_in(journal):
@@ -30,12 +34,36 @@ async def everything_in(journal):
     return runs, bill, [await each for each in others]
 
 
+async def work_in(journal, model, count=1, **options):
+    """Runs whose costs differ, as real ones do."""
+    async with supervising(model, [SEND], journal=journal) as supervisor:
+        task = options.pop("task", "Do it.")
+        for _ in range(count):
+            run = await supervisor.start(f"{task} {'word ' * model.calls}", **options)
+            await run.result()
+    return run.id
+
+
+def prune(path, *runs):
+    with closing(sqlite3.connect(path)) as file, file:
+        file.execute("PRAGMA foreign_keys = ON")
+        file.executemany("DELETE FROM runs WHERE id = ?", [(run,) for run in runs])
+
+
+def scripted():
+    return ScriptedModel({"Ask": [call("send", text="hi"), "Sent."], "Do": "Done."})
+
+
 @pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
 async def test_every_format_is_copied_whole_and_once(version, url, tmp_path):
-    path = shutil.copy(sorted(FIXTURES.glob("*.db"))[version - 1], tmp_path)
-    async with Journal(path) as old, Journal(url) as new, Journal(url) as rival:
-        await anyio.amap(old.copy_to, [new, rival])
-        again, whole = await old.copy_to(new), await everything_in(old)
+    fixture = sorted(FIXTURES.glob("*.db"))[version - 1]
+    path = Path(shutil.copy(fixture, tmp_path))
+    async with Journal(url) as new, Journal(url) as rival:
+        await anyio.amap(lambda each: each.copy_from(path), [new, rival])
+        again = await new.copy_from(path)
+        assert ([*tmp_path.iterdir()], path.read_bytes()) == ([path], fixture.read_bytes())
+        async with Journal(path) as old:
+            whole = await everything_in(old)
         assert (again.runs, again.there_already, again.notes) == (0, len(whole[0]), [])
         assert await everything_in(new) == whole
     with closing(sqlite3.connect(path)) as file:
@@ -45,47 +73,85 @@ async def test_every_format_is_copied_whole_and_once(version, url, tmp_path):
 
 
 async def test_several_journals_add_up_and_a_later_copy_adds_only_what_is_new(url, tmp_path):
-    send, _ = recorded("send", "irreversible")
-    model = ScriptedModel({"Ask": [call("send", text="hi"), "Sent."], "Do": "Done."})
-    async with (
-        supervising(model, [send], journal=tmp_path / "a.db") as a,
-        supervising(model, [send], journal=tmp_path / "b.db") as b,
-        supervising(model, [send], journal=url) as new,
-    ):
+    model, a, b = scripted(), tmp_path / "a.db", tmp_path / "b.db"
 
-        async def finish(supervisor, run_id):
+    async def finish(journal, run_id):
+        async with supervising(model, [SEND], journal=journal) as supervisor:
             await supervisor.decide(f"{run_id}-1", Decision(True))
             assert (await supervisor.resume(run_id)).answer == "Sent."
 
-        for each, cap in ((a, 5), (b, 7)):
-            await each.tenants.set("default", usd=cap, per="day")
-            await (await each.start("Do it.", idempotency_key="k")).result()
-        here, there, pruned = [(await a.run("Ask.")).run_id for _ in range(3)]
-        assert (await a.journal.copy_to(new.journal)).notes == []
-        caps, keys = (await b.journal.copy_to(new.journal)).notes
+    for path, cap in ((a, 5), (b, 7)):
+        async with Journal(path) as journal:
+            await journal.tenants.set("default", usd=cap, per="day")
+        await work_in(path, model, idempotency_key=LONG_KEY)
+    here, there, pruned = [await work_in(a, model, task="Ask.") for _ in range(3)]
+    async with Journal(url) as new:
+        assert (await new.copy_from(a)).notes == []
+        caps, keys = (await new.copy_from(b)).notes
         assert ("keeps the cap" in caps, "idempotency key" in keys) == (True, True)
         await finish(a, here)
-        await finish(new, there)
-        await a.steer(there, "Too late.")
+        await finish(url, there)
+        async with Journal(a) as old:
+            await old.mail.send(there, Steer("Too late."))
         sql(url, "DELETE FROM runs WHERE id = %s", pruned)
-        await a.run("Do one more.")
-        copied = await a.journal.copy_to(new.journal)
+        await work_in(a, model)
+        copied = await new.copy_from(a)
         assert (copied.runs, copied.there_already, len(copied.notes)) == (2, 2, 1)
-        assert [record.status for record in await new.journal.runs()] == ["completed"] * 5
-        await b.journal.prune(0)
-        await b.journal.copy_to(new.journal)
+        assert [record.status for record in await new.runs()] == ["completed"] * 5
         tenant = await new.tenants.get("default")
         assert (tenant.usd, tenant.per, tenant.spent_usd) == (5, "day", pytest.approx(model.usd))
-        assert {row.kind for row in await new.journal.usage()} == {"model"}
+        assert {row.kind for row in await new.usage()} == {"model"}
 
 
-async def test_a_journal_that_is_in_use_is_refused(url, tmp_path):
-    model = ScriptedModel([Reply(fault="stall")])
-    async with supervising(model, journal=tmp_path / "a.db", drain=0) as old, Journal(url) as new:
-        await old.start("Do it.")
-        with pytest.raises(Conflict, match="stop its process"):
-            await old.journal.copy_to(new)
-        assert await new.runs() == []
+@pytest.mark.parametrize("seed", range(4))
+async def test_spend_counts_once_however_files_grow_and_are_pruned(seed, url, tmp_path):
+    dice, model = random.Random(seed), scripted()
+    runs = {tmp_path / "a.db": [], tmp_path / "b.db": []}
+    async with Journal(url) as new:
+        for path in [*runs, *dice.choices(list(runs), k=4)]:
+            if runs[path]:
+                prune(path, *dice.sample(runs[path], dice.randint(0, len(runs[path]))))
+            runs[path] += [await work_in(path, model) for _ in range(dice.randint(1, 2))]
+            assert (await new.copy_from(path)).notes == []
+            assert (await new.tenants.get("default")).spent_usd == pytest.approx(model.usd)
+
+
+async def test_files_that_began_as_one_add_up(url, tmp_path):
+    model, a, b, backup = scripted(), *(tmp_path / f"{name}.db" for name in "abc")
+    prune(a, await work_in(a, model, 2))
+    for copy in (b, backup):
+        shutil.copy(a, copy)
+    async with Journal(url) as new:
+        for path in (a, b):
+            await work_in(path, model, 3)
+        for path in (a, b, backup, b, a):
+            assert (await new.copy_from(path)).notes == []
+        assert (await new.tenants.get("default")).spent_usd == pytest.approx(model.usd)
+        assert len(await new.runs()) == 7
+
+
+async def test_a_damaged_run_is_named_and_the_others_are_copied(url, tmp_path):
+    model, path = scripted(), tmp_path / "a.db"
+    damaged = await work_in(path, model, task="Do " + "x" * 100_000)
+    await work_in(path, model, 2)
+    content = bytearray(path.read_bytes())
+    page = content.rindex(b"x" * 4_092) // 4_096 - 1  # Its link to the next now leads nowhere.
+    content[page * 4_096 : page * 4_096 + 4] = b"\xff" * 4
+    path.write_bytes(content)
+    async with Journal(url) as new:
+        copied = await new.copy_from(path)
+        assert (copied.runs, copied.damaged) == (2, [damaged])
+        assert (await new.tenants.get("default")).spent_usd == pytest.approx(model.usd)
+
+
+async def test_a_file_that_is_in_use_or_is_no_journal_is_refused(url, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "other.db")) as other:
+        other.execute("CREATE TABLE mine (x)")
+    async with supervising(scripted(), journal=tmp_path / "a.db"), Journal(url) as new:
+        with pytest.raises(Conflict, match="stop its processes"):
+            await new.copy_from(tmp_path / "a.db")
+        with pytest.raises(UsageError, match="not one of"):
+            await new.copy_from(tmp_path / "other.db")
 
 
 def test_a_copied_run_can_be_diffed_and_undone(url, outlay, tmp_path, monkeypatch):

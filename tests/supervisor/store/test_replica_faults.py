@@ -13,6 +13,7 @@ from outlay import Budget, Journal, JournalError, tool
 from outlay.model.gateway import Gateway
 from outlay.model.redaction import Redactor
 from outlay.model.reply import Reply as Received
+from outlay.runtime.batch import Batch
 from outlay.snapshots import turns
 from outlay.snapshots.archive import Archive
 from outlay.store.postgres.schema import LOCK
@@ -237,6 +238,33 @@ def test_a_stopped_process_that_wakes_spends_nothing_and_starts_no_tool(url, out
     assert "set free for another" in outlay.finish(process).json["error"]
     assert (outlay("show", "--json").json, model.calls) == (before, 2)
     assert not [*outlay.workspace.iterdir()]
+
+
+def test_a_cancel_just_after_a_crash_ends_the_run_and_not_its_resume(url, outlay, monkeypatch):
+    monkeypatch.setenv("OUTLAY_JOURNAL", url + LEASE)
+    model = outlay.serve(
+        ScriptedModel(lambda _: "Done." if model.requests[1:] else Reply(fault="stall"))
+    )
+    process = outlay.start("run", "Do it.", "--no-plan", "--no-verify")
+    wait_until(lambda: model.requests)
+    process.kill()
+    assert outlay("cancel").code == 0
+    assert outlay("runs", "--json").json[0]["status"] == "cancelled"
+    assert outlay("resume").out == "Done.\n"
+
+
+async def test_a_batchs_time_stands_still_while_the_database_is_away(line):
+    model = ScriptedModel(lambda request: "labelled")
+    async with supervising(model, journal=line.url, max_runs=1) as supervisor:
+        batch = Batch(supervisor.dispatcher, [*"abc"], Budget(deadline=60), None, "default", {})
+        ends, absence = batch._ends, supervisor.journal.absence
+        line.cut()
+        async with anyio.create_task_group() as group:
+            rows = group.start_soon(batch.carry_out)
+            await until(lambda: absence.seconds > 0.3)
+            line.mend()
+    assert batch._ends == pytest.approx(ends + absence.seconds)
+    assert [row.answer for row in rows.return_value] == ["labelled"] * 3
 
 
 async def test_a_request_that_was_on_its_way_out_is_withheld(monkeypatch):

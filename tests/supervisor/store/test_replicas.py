@@ -12,6 +12,8 @@ import httpx2
 import pytest
 
 from outlay import FILE_TOOLS, Budget, Journal, JournalError, UsageError, tool
+from outlay.model.redaction import Redactor
+from outlay.pool.toolset import worker_environment
 from outlay.store.schema import MIGRATIONS
 from outlay.testing import Reply, ScriptedModel, call
 from support import cluster_rig
@@ -154,8 +156,10 @@ async def test_an_older_replica_refuses_a_newer_schema_even_if_it_is_running(url
     assert not model.requests
 
 
-async def test_its_tables_keep_out_of_an_applications_way(postgres):
+async def test_its_tables_keep_out_of_an_applications_way(postgres, monkeypatch):
     sql(postgres.url, "CREATE TABLE public.events (mine text)")
+    sql(postgres.url, "CREATE PUBLICATION everything FOR ALL TABLES")
+    monkeypatch.setenv("PGOPTIONS", "-csearch_path=public -cstatement_timeout=1000")
     async with Journal(postgres.url.replace("postgresql:", " POSTGRES+psycopg:") + "\n"):
         pass
     query = "SELECT schemaname FROM pg_tables WHERE tablename = 'events' AND schemaname ~ '^[op]'"
@@ -178,6 +182,12 @@ async def test_its_tables_keep_out_of_an_applications_way(postgres):
         "mysql://me:secret@127.0.0.1:{port}/db",
         "me:secret@127.0.0.1:{port}/db",
         "host=127.0.0.1 port={port} user=me password=secret",
+        "sslmode=prefer host=127.0.0.1 port={port} user=me password=secret",
+        '"host=127.0.0.1 port={port} password=secret"',
+        "Host=127.0.0.1;Port={port};Password=secret",
+        "postgresql://me@127.0.0.1:{port}/db&password=secret",
+        "postgresql://me@127.0.0.1:{port}/db?sslmode=require;password=secret",
+        "postgresql://me%3Asecret@127.0.0.1:{port}/db",
         "host=127.0.0.1 port={port} user=me password=a secret",
     ],
 )
@@ -197,6 +207,7 @@ def test_the_password_reaches_no_tool_event_or_output(password, postgres, url, o
     mine = f"postgresql://{user}:{encoded}@{url.partition('@')[2]}"
     for name, value in {"OUTLAY_JOURNAL": mine, "DATABASE_URL": mine, "DB": password}.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("SETTINGS", json.dumps({"login": password}))
     model = outlay.serve(ScriptedModel([call("whoami"), f"It is {mine}."]))
     ran = outlay("run", f"Look at {mine}.", "--tools", UNRULY, "--no-plan", "--no-verify")
     shown = outlay("show", "--json")
@@ -205,11 +216,26 @@ def test_the_password_reaches_no_tool_event_or_output(password, postgres, url, o
     assert not any(secret in f"{ran}{shown}{sent}" for secret in (password, encoded))
 
 
+def test_a_journal_that_is_not_in_use_keeps_its_password_too(monkeypatch):
+    monkeypatch.setenv("OUTLAY_JOURNAL", "postgresql://me:bin@db:5432/outlay")
+    environment = worker_environment(Redactor())
+    assert ("OUTLAY_JOURNAL" in environment, "/bin" in environment["PATH"]) == (False, True)
+
+
+def test_a_mistake_in_the_file_of_defaults_stops_no_look_at_the_runs(outlay, monkeypatch, tmp_path):
+    (tmp_path / "outlay").mkdir()
+    (tmp_path / "outlay/outlay.toml").write_text("usd = = 5")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    assert outlay("runs").code == 0
+
+
 def test_every_command_finds_the_journal_by_flag_variable_or_file(
     url, outlay, monkeypatch, tmp_path
 ):
     outlay.serve(ScriptedModel())
-    run_id = outlay("run", "Do it.", "--journal", url, "--json").json["run_id"]
+    ran = outlay("run", "Do it.", "--journal", url, "--json")
+    run_id = ran.json["run_id"]
+    assert "need --journal" in ran.err
     assert outlay("runs", "--json").json == []
     assert outlay("resume", run_id, "--journal", url).code == 0
     (tmp_path / "outlay").mkdir()

@@ -22,7 +22,7 @@ from outlay.engine.run.planning import Planning
 from outlay.engine.run.subtasks import Subtasks
 from outlay.engine.run.survey import Survey
 from outlay.engine.worker.history import History
-from outlay.errors import JournalError
+from outlay.errors import JournalAway, JournalError
 from outlay.state.run import RunState
 from outlay_protocol.result import Result
 from outlay_workers.sandbox.scratch import discard_scratch
@@ -85,7 +85,8 @@ class Conductor:
         except* Stop as stops:
             ending.stop = _first(stops)
         except* (Fatal, JournalError) as errors:
-            ending.stop = Stop("error", str(_first(errors)))
+            stopped_waiting = controls.halted if errors.subgroup(JournalAway) else None
+            ending.stop = stopped_waiting or Stop("error", str(_first(errors)))
         except* Exception as errors:
             _log.exception("Run %s failed", recorder.state.id)
             ending.stop = Stop("error", f"Outlay failed: {_first(errors)!r}")

@@ -16,6 +16,7 @@ from outlay_protocol.text import one_line
 
 _USUAL_LEASE, _SHORTEST_LEASE, _LONGEST_LEASE = 15.0, 1.0, 3_600.0
 _LEASE = re.compile(r"(?<=[?&])lease=([^&]*)&?")
+_A_PASSWORD = re.compile(r"(password|pwd) *=", re.IGNORECASE)
 _DEFAULTS = {
     "fallback_application_name": "outlay",
     "connect_timeout": 5,
@@ -56,7 +57,9 @@ class Address:
             settings.get(n, "") for n in ("user", "host", "port", "dbname")
         )
         # Then libpq has taken part of the password for one of these, and would show it.
-        if "@" in host + database or not re.fullmatch(r"[\d,]*", port):
+        others = (value for name, value in settings.items() if not name.endswith("password"))
+        is_astray = "@" in host + database or ":" in user or any(map(_A_PASSWORD.search, others))
+        if is_astray or not re.fullmatch(r"[\d,]*", port):
             raise UsageError(_MALFORMED)
         name = f"postgresql://{user}{'@' * bool(user)}{host}{':' * bool(port)}{port}/{database}"
         return cls(name, lease, _DEFAULTS | settings | {"client_encoding": "UTF8"})
@@ -65,6 +68,11 @@ class Address:
     def passwords(self) -> list[str]:
         stated = self.settings.get("password") or os.environ.get("PGPASSWORD")
         return [each for each in (stated, self.settings.get("sslpassword")) if each]
+
+    @property
+    def states_a_schema(self) -> bool:
+        """Not by `PGOPTIONS`, which may be set for an application's own tables."""
+        return "search_path" in self.settings.get("options", "")
 
     def connect(self) -> "psycopg.Connection[Any]":
         return psycopg.connect(autocommit=True, prepare_threshold=None, **self.settings)

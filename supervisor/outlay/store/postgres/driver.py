@@ -29,8 +29,8 @@ _RETRY_SECONDS = 0.2
 # A broken line, a lock or conflict, a full disk, too many clients, a shutdown, a standby.
 _PASSING = ("08", "40", "55P03", "53100", "53300", "57", "25006")
 _SESSION = """SELECT
-    set_config('statement_timeout', '0', false),
-    set_config('lock_timeout', '0', false),
+    (SELECT count(set_config(name, '0', false)) FROM pg_settings
+        WHERE name IN ('statement_timeout', 'lock_timeout', 'transaction_timeout')),
     set_config('extra_float_digits', '3', false),
     set_config('jit', 'off', false),
     CASE current_setting('synchronous_commit')
@@ -179,5 +179,5 @@ class PostgresDriver:
     def _connect(self) -> PostgresConnection:
         self._connection = connection = PostgresConnection(self._address.connect())
         connection.execute(_SESSION)
-        self.schema = schema.enter(connection)
+        self.schema = schema.enter(connection, is_stated=self._address.states_a_schema)
         return connection

@@ -23,7 +23,7 @@ TOO_OLD = "OU002"
 
 _FOUNDATION = [
     "CREATE DOMAIN blob AS bytea",
-    "CREATE TABLE journal (format integer NOT NULL, id uuid NOT NULL DEFAULT gen_random_uuid())",
+    "CREATE TABLE journal (format integer NOT NULL, id uuid PRIMARY KEY DEFAULT gen_random_uuid())",
     "INSERT INTO journal (format) VALUES (0)",
 ]
 
@@ -33,6 +33,9 @@ _ADDITIONS = {
         "ALTER TABLE runs ADD rowid float8 GENERATED ALWAYS AS (created) STORED",
         "ALTER TABLE tokens ADD rowid float8 GENERATED ALWAYS AS (created) STORED",
         "ALTER TABLE approvals ADD rowid bigint GENERATED ALWAYS AS IDENTITY",
+        # A key may be too long for a B-tree. Each write that gives one checks that it is free.
+        "ALTER TABLE runs DROP CONSTRAINT runs_tenant_idempotency_key_key",
+        "CREATE INDEX ON runs USING spgist (idempotency_key) WHERE idempotency_key IS NOT NULL",
         "CREATE INDEX ON runs (rowid)",
         "CREATE INDEX ON runs (tenant, rowid)",
         "CREATE INDEX ON approvals (run)",
@@ -56,11 +59,11 @@ _ADDITIONS = {
             PRIMARY KEY (run, id)
         )""",
         "CREATE TABLE workspaces (digest text PRIMARY KEY, path text NOT NULL)",
-        "CREATE TABLE copied (item text PRIMARY KEY, source text NOT NULL, version text)",
+        "CREATE TABLE copied (run text PRIMARY KEY, version text NOT NULL)",
         """CREATE TABLE copied_spend (
-            source text, tenant text, day text, kind text, model text,
+            file text, run text, tenant text, day text, kind text, model text,
             nano_usd bigint NOT NULL, unconfirmed bigint NOT NULL,
-            PRIMARY KEY (source, tenant, day, kind, model)
+            PRIMARY KEY (file, run, tenant, day, kind, model)
         )""",
         """CREATE FUNCTION require(met boolean, which integer) RETURNS void LANGUAGE plpgsql AS $$
         BEGIN
@@ -107,13 +110,10 @@ _ADDITIONS = {
 """By format: what a file has no need of, or has from SQLite."""
 
 
-def enter(connection: PostgresConnection) -> str:
+def enter(connection: PostgresConnection, *, is_stated: bool) -> str:
     """Use the schema that the URL's `search_path` names, or else Outlay's. Returns its name."""
-    stated = connection.execute(
-        "SELECT (parse_ident(split_part(setting, ',', 1)))[1] FROM pg_settings"
-        " WHERE name = 'search_path' AND source = 'client'"
-    ).fetchone()
-    name: str = stated[0] if stated else _USUAL_SCHEMA
+    first = "SELECT (parse_ident(split_part(current_setting('search_path'), ',', 1)))[1]"
+    name: str = connection.execute(first).fetchone()[0] if is_stated else _USUAL_SCHEMA
     connection.execute(f"SET search_path = {Identifier(name).as_string()}")
     connection.finish()
     return name
@@ -137,7 +137,10 @@ def migrate(connection: PostgresConnection, name: str, journal: str) -> str:
 
 
 def _format(connection: PostgresConnection) -> int | None:
-    query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'journal'"
+    query = (
+        "SELECT 1 FROM pg_proc JOIN pg_namespace ON pg_namespace.oid = pronamespace"
+        " WHERE nspname = current_schema() AND proname = 'begin_write'"
+    )
     if not connection.execute(query).fetchone():
         return None
     return int(connection.execute("SELECT format FROM journal").fetchone()[0])

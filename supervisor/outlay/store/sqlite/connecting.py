@@ -47,6 +47,12 @@ def connect(path: Path | None, *, brief: bool = False) -> SqliteConnection:
         return _open(path, alone=True)
 
 
+def is_a_journal(path: Path) -> bool:
+    with contextlib.closing(sqlite3.connect(path)) as file, contextlib.suppress(sqlite3.Error):
+        return bool(file.execute("SELECT idempotency_key FROM runs LIMIT 0"))
+    return False
+
+
 def is_busy(error: Exception) -> bool:
     return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
 

@@ -11,10 +11,21 @@ from outlay.store.sql import Connection
 
 
 def recover(connection: Connection) -> list[Charge]:
-    """One for each tenant, day and model, and never more than `spend` has for that day."""
+    """Never more than `spend` has for that tenant and day."""
+    sums: dict[Charge, tuple[int, int]] = {}
+    for _, charge in by_call(connection):
+        cost, unconfirmed = sums.get(subject := charge._replace(nano_usd=0, unconfirmed=0), (0, 0))
+        sums[subject] = cost + charge.nano_usd, unconfirmed + charge.unconfirmed
+    return [
+        subject._replace(nano_usd=cost, unconfirmed=unconfirmed)
+        for subject, (cost, unconfirmed) in sums.items()
+    ]
+
+
+def by_call(connection: Connection) -> Iterator[tuple[str, Charge]]:
+    """Each with its run."""
     spend = connection.execute("SELECT tenant, day, nano_usd FROM spend")
     unexplained = {(tenant, day): spent for tenant, day, spent in spend}
-    sums: dict[Charge, tuple[int, int]] = {}
     runs = connection.execute("SELECT id, tenant, spent_nano_usd FROM runs").fetchall()
     for run, tenant, spent in runs:
         for call, cost, unconfirmed in _paid_calls(connection, run, spent):
@@ -22,13 +33,7 @@ def recover(connection: Connection) -> list[Charge]:
             # It may not fit if it is damaged, or if its hold was stored across midnight.
             if 0 <= unconfirmed <= cost <= unexplained.get((tenant, day), 0) and cost:
                 unexplained[tenant, day] -= cost
-                subject = charge_for(call, tenant, day, 0, 0)
-                cost_so_far, unconfirmed_so_far = sums.get(subject, (0, 0))
-                sums[subject] = cost_so_far + cost, unconfirmed_so_far + unconfirmed
-    return [
-        subject._replace(nano_usd=cost, unconfirmed=unconfirmed)
-        for subject, (cost, unconfirmed) in sums.items()
-    ]
+                yield run, charge_for(call, tenant, day, cost, unconfirmed)
 
 
 def _paid_calls(

@@ -9,7 +9,7 @@ import hashlib
 import os
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from outlay.errors import JournalError
@@ -21,7 +21,7 @@ from outlay.store.sql import Connection, Operation, T
 class Locks:
     def __init__(self, database: Database, journal: Path | None) -> None:
         self._database = database
-        self._folder = journal and journal.with_name(f"{journal.name}-owners")
+        self._folder = journal and _folder_of(journal)
         self._here: set[str] = set()
 
     @asynccontextmanager
@@ -59,14 +59,10 @@ class Locks:
     def seems_alive(self, owner: str) -> bool:
         if owner in self._here or not self._folder:
             return owner in self._here
-        try:
-            with (self._folder / owner).open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if _is_locked(self._folder / owner):
             return True
-        except FileNotFoundError:
-            return False
-        (self._folder / owner).unlink(missing_ok=True)
+        with suppress(OSError):
+            (self._folder / owner).unlink()
         return False
 
     def bury_dead(self, connection: Connection) -> None:
@@ -100,3 +96,22 @@ class Locks:
         except OSError as error:
             raise JournalError(f"Can't take a lock in {self._folder} ({error}).") from error
         return lock
+
+
+def has_a_live_owner(journal: Path) -> bool:
+    return any(map(_is_locked, _folder_of(journal).glob("*")))
+
+
+def _folder_of(journal: Path) -> Path:
+    return journal.with_name(f"{journal.name}-owners")
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
