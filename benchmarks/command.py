@@ -1,6 +1,7 @@
 """CPU per turn through the `outlay run` command, with its progress lines and without its start.
 
-This file is also the command's tools file.
+This file is also the command's tools file. The tool takes the readings, since the run stands still
+while it does.
 """
 
 import asyncio
@@ -8,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -17,15 +19,21 @@ from benchmarks.trial import MODEL, Job, Trial
 from outlay import tool
 
 _LAST_STEP = "BENCHMARK_LAST_STEP"
-_PAUSE = 1.5
+_READING = "cpu-seconds.txt"
+_START_UP_SECONDS = 1.5
+_at_first = 0.0
 
 
 @tool(effect="read")
 async def lookup(query: str, size: int) -> str:
     """Look something up."""
-    # The first pause lets the start-up finish, and the last holds off the end.
-    if query.rpartition(" ")[2] in ("0", os.environ[_LAST_STEP]):
-        await asyncio.sleep(_PAUSE)
+    global _at_first
+    step = query.rpartition(" ")[2]
+    if step == "0":
+        await asyncio.sleep(_START_UP_SECONDS)  # A spare process is still to start.
+        _at_first = _others_seconds() + time.process_time()
+    elif step == os.environ[_LAST_STEP]:
+        Path(_READING).write_text(str(time.process_time() + _others_seconds() - _at_first))
     return await tools.lookup(query, size)
 
 
@@ -34,22 +42,29 @@ def cpu_seconds(bench: Bench, steps: int) -> float:
     job = Job(steps=steps + 1)
     flags = ["--model", MODEL, "--usd", "100", "--no-plan", "--no-verify", "--tools", __name__]
     command = [sys.executable, "-m", "outlay", "run", job.task(), *flags]
-    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    (reading := bench.folder / _READING).unlink(missing_ok=True)
     with bench.serving(Trial(job=job)) as url:
-        settings = {"ANTHROPIC_BASE_URL": url, _LAST_STEP: str(steps)}
-        environment = bench.environment(**settings)
-        with subprocess.Popen(command, env=environment, cwd=bench.folder, **pipes) as run:
-            readings = []
-            results = (line for line in run.stderr if b" lookup" in line)
-            for step, _ in enumerate(results, 1):
-                if step in (1, steps):
-                    time.sleep(_PAUSE / 3 * (step == steps))
-                    readings.append(tree_seconds(psutil.Process(run.pid)))
-    if run.returncode or len(readings) != 2:
+        environment = bench.environment(ANTHROPIC_BASE_URL=url, **{_LAST_STEP: str(steps)})
+        run = subprocess.run(command, env=environment, cwd=bench.folder, capture_output=True)
+    if run.returncode or not reading.exists():
         raise Failed(f"the command exited with {run.returncode}")
-    return readings[1] - readings[0]
+    return float(reading.read_text())
 
 
 def tree_seconds(root: psutil.Process) -> float:
-    own = sum(root.cpu_times()[:2])  # First, since finding the others takes a while.
-    return own + sum(sum(each.cpu_times()[:2]) for each in root.children(recursive=True))
+    own = _seconds_of(root)  # First, since finding the others takes a while.
+    return own + sum(map(_seconds_of, root.children(recursive=True)))
+
+
+def _others_seconds() -> float:
+    """Of the command and its descendants, less this one, which spends a while on finding them."""
+    _keeper, command, *_ = psutil.Process().parents()
+    everyone = command, *command.children(recursive=True)
+    return sum(_seconds_of(each) for each in everyone if each.pid != os.getpid())
+
+
+def _seconds_of(process: psutil.Process) -> float:
+    if sys.platform != "linux":
+        return sum(process.cpu_times()[:2])
+    # The clock that `clock_getcpuclockid` names. psutil's 10 ms ticks are worth five turns each.
+    return time.clock_gettime(~process.pid << 3 | 2)
