@@ -67,8 +67,9 @@ def _keep(parent: int, packages: str, shares_terminal: bool, command: list[str])
     try:
         return _wait(child, parent, signals, harmless)
     finally:
-        sys.path.append(packages)
-        _kill_everything(mark)
+        if _may_have_descendants():  # Loading psutil would double the time that a keeper takes.
+            sys.path.append(packages)
+            _kill_everything(mark)
 
 
 def _wait(child: int, parent: int, signals: int, harmless: set[signal.Signals]) -> int:
@@ -82,6 +83,16 @@ def _wait(child: int, parent: int, signals: int, harmless: set[signal.Signals]) 
                 code = os.waitstatus_to_exitcode(ended[1])
                 return code if code >= 0 else 128 - code
     return 128 + signal.SIGKILL
+
+
+def _may_have_descendants() -> bool:
+    """On Linux orphans become its children, so with no child there is nothing below it."""
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+    return True
 
 
 def _kill_everything(mark: str) -> None:
