@@ -9,8 +9,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from outlay.cli import questions, summary, tree
-from outlay.cli.narration import narrate
-from outlay.cli.output import plain, print_line
+from outlay.cli.narration import Line, narrate
 from outlay.cli.terminal import Interrupted, Terminal
 from outlay.concurrency import task_group
 from outlay.engine.books.draft import Withdrawn
@@ -32,7 +31,7 @@ class Attendant:
         self._run: Run | None = None
         self._draft = ""
         self._asking = False
-        self._held_back: list[Any] = []
+        self._held_back: list[Line] = []
         self._between_runs = anyio.CancelScope()
 
     @property
@@ -66,7 +65,7 @@ class Attendant:
             async for event in run.events(after):
                 line = narrate(event, run.state.budget)
                 if line and (line.notable or not self.terminal.animated):
-                    self._held_back.append(plain(line.text, line.style))
+                    self._held_back.append(line)
                     self._catch_up()
             group.cancel_scope.cancel()
         return await run.result()
@@ -102,7 +101,8 @@ class Attendant:
 
     def _catch_up(self) -> None:
         while self._held_back and not self._asking:
-            print_line(self.terminal.out, self._held_back.pop(0))
+            text, style, _ = self._held_back.pop(0)
+            self.terminal.print_line(text, style)
 
     async def _ask(self, question: Callable[[], Awaitable[T]]) -> T:
         async with self.terminal.floor():

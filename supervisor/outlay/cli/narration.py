@@ -19,14 +19,23 @@ class Line(NamedTuple):
 
 
 def narrate(event: events.AnyEvent, budget: Budget) -> Line | None:
-    line = _line(event, budget)
-    if line and isinstance(event, events.WorkerEvent):
-        line = line._replace(text=f"{event.worker}: {line.text}")
-    return line and line._replace(text=f"{event.elapsed:6.1f}s  {one_line(line.text, 300)}")
+    if not (line := _line(event, budget)):
+        return None
+    text = f"{event.worker}: {line.text}" if isinstance(event, events.WorkerEvent) else line.text
+    return Line(f"{event.elapsed:6.1f}s  {one_line(text, 300)}", line.style, line.notable)
 
 
 def _line(event: events.AnyEvent, budget: Budget) -> Line | None:
-    match event:
+    match event:  # Those of every turn come first.
+        case events.ModelReplied() if event.unconfirmed:
+            charged = f"Charged {dollars(event.cost.usd)}, at worst."
+            return Line(f"{event.why_unconfirmed} {charged}", "yellow")
+        case events.ModelCalled() | events.ModelReplied() | events.ToolStarted():
+            return None
+        case events.ToolEnded():
+            result = decode_envelope(event.result)
+            ended = "" if result.status == "success" else f": {result.error_type or result.status}"
+            return Line(one_line(result.query_summary, 100) + ended, "dim", notable=False)
         case events.Planned(dropped=str(why)):
             return Line(f"There is no plan, so one worker takes the whole task. {why}", "yellow")
         case events.Reopened():
@@ -66,13 +75,6 @@ def _line(event: events.AnyEvent, budget: Budget) -> Line | None:
             return Line(f"undone: {', '.join(map(shown, event.paths))}")
         case events.Waiting(on=on) if on not in ("child", "room"):
             return Line(f"waits for {'a ' * (on in ('person', 'host'))}{on}", "dim", on == "host")
-        case events.ModelReplied() if event.unconfirmed:
-            charged = f"Charged {dollars(event.cost.usd)}, at worst."
-            return Line(f"{event.why_unconfirmed} {charged}", "yellow")
-        case events.ToolEnded():
-            result = decode_envelope(event.result)
-            ended = "" if result.status == "success" else f": {result.error_type or result.status}"
-            return Line(one_line(result.query_summary, 100) + ended, "dim", notable=False)
         case events.ToolSeen():
             return Line(event.tool + ": failed" * event.failed, "dim", notable=False)
         case events.ProgramEnded():

@@ -55,14 +55,6 @@ def print_text(text: str) -> None:
     )
 
 
-def print_line(out: Console, line: Text) -> None:
-    """With no colours to show, it skips rich's layout, which takes longer than a turn's books."""
-    if out.is_terminal:
-        out.print(line, soft_wrap=True)
-    else:
-        print(line.plain, file=out.file, flush=True)
-
-
 def print_diff(out: Console, diff: str) -> None:
     for line in diff.split("\n"):
         out.print(plain(line, _DIFF_STYLES.get(line[:1], "")), soft_wrap=True)

@@ -12,7 +12,8 @@ import anyio
 from rich.console import RenderableType
 from rich.live import Live
 
-from outlay.cli.output import console
+from outlay.cli.output import console, plain
+from outlay_protocol.text import printable
 
 _ESCAPE = b"\x1b"
 _FRAME_SECONDS = 0.1
@@ -27,8 +28,17 @@ class Terminal:
         self.out = console(stderr=True)
         self.animated = sys.stderr.isatty() and not self.out.is_dumb_terminal
         self.attended = sys.stderr.isatty() and _in_foreground()
+        self._has_colours = self.out.is_terminal
         self._floor = anyio.Lock()
         self._showing = anyio.CancelScope()
+
+    def print_line(self, text: str, style: str) -> None:
+        """With no colours to show, it skips rich, which takes longer than a turn's books."""
+        if self._has_colours:
+            self.out.print(plain(text, style), soft_wrap=True)
+        else:
+            sys.stderr.write(printable(text) + "\n")  # Whole, so that a reader wakes only once.
+            sys.stderr.flush()
 
     async def show(
         self, frame: Callable[[], RenderableType], on_escape: Callable[[], None]
