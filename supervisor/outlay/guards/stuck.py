@@ -27,6 +27,7 @@ CALLS_TO_RECOVER = 3
 # Longer arguments are content rather than a request, and too big to keep.
 LONGEST_REWORDING = 2000
 
+_canonical = json.JSONEncoder(sort_keys=True, ensure_ascii=False).encode
 _WORD = re.compile(r"\w+|[^\x00-\x7f]")  # a symbol such as an emoji is a word too
 # Other numbers stay: a falling count of failures, or the next page, is progress.
 _NOISE = re.compile(
@@ -61,7 +62,7 @@ class StuckDetector:
 
     def observe(self, tool: str, args: object, result: str, is_error: bool) -> Verdict:
         """Take in one finished call. `args` is any JSON value."""
-        arguments = json.dumps(args, sort_keys=True, ensure_ascii=False)
+        arguments = _canonical(args)
         step = _Step(_digest(tool, arguments), _digest(_NOISE.sub("#", result)))
         wording = None
         if len(arguments) <= LONGEST_REWORDING:

@@ -69,7 +69,8 @@ def uncounted(usage: Usage, bound: int, most: int) -> int:
 
 def _fewest_tokens(block: dict[str, Any]) -> int:
     """No tokenizer gets two words into each of its tokens."""
-    return 1 + sum(len(_WORD.findall(str(block.get(name, "")))) for name in _TEXT_FIELDS) // 2
+    text = " ".join([str(block[name]) for name in _TEXT_FIELDS if name in block])
+    return 1 + len(_WORD.findall(text)) // 2
 
 
 def charge(

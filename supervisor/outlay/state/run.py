@@ -146,7 +146,11 @@ class RunState:
         self._take_note(event)
 
     def _take_note(self, event: events.AnyEvent) -> None:
-        match event:
+        match event:  # Those of every turn come first.
+            case events.ModelCalled():
+                self.calls_in_flight[event.seq] = event
+            case events.ModelReplied():
+                self._replied(event)
             case events.ToolStarted() | events.ToolEnded() | events.Changed() | events.Undone():
                 self.files.apply(event)
                 self.has_acted |= isinstance(event, events.ToolStarted) and event.effect != "read"
@@ -169,10 +173,6 @@ class RunState:
                 for job in event.subtasks:
                     self.subtasks.append(job.id)
                     self._hire(job)
-            case events.ModelCalled():
-                self.calls_in_flight[event.seq] = event
-            case events.ModelReplied():
-                self._replied(event)
             case events.FeeHeld():
                 self.fees_held[event.seq] = event
             case events.FeePaid():
