@@ -1,5 +1,6 @@
 """The `outlay` command. Each command imports what it needs as it runs, so that --help is quick."""
 
+import atexit
 import gc
 import os
 import sys
@@ -26,6 +27,7 @@ def main() -> None:
     # The SDK's import alone makes 200,000 objects, which the default would scan over and over.
     # Older objects are still looked at often, or a server would keep ended runs for long.
     gc.set_threshold(20_000, 1, 1)
+    atexit.register(gc.freeze)  # Or Python would take them all apart before it let the shell go on.
     try:
         code = outlay(standalone_mode=False, prog_name="outlay")
         sys.stdout.flush()
