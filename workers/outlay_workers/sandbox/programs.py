@@ -66,10 +66,10 @@ def places_on_path(workspace: Path) -> set[Path]:
         if real(folder).is_relative_to(workspace):
             continue
         places.update((folder, real(folder), *_installation(real(folder), workspace)))
-        for program in _programs_behind(folder):
-            places.add(program)
-            folders |= {program.parent} - seen if program.parent.name == "bin" else set()
-            places.update(_python_of(program.parent.parent))
+        places |= (programs := set(_programs_behind(folder)))
+        for home in {program.parent for program in programs}:
+            folders |= {home} - seen if home.name == "bin" else set()
+            places.update(_python_of(home.parent))
     for name, needs in _ALSO_NEEDS.items():
         if find_outside(name, workspace):
             places.update(Path(os.path.expandvars(need)).expanduser() for need in needs)
