@@ -4,8 +4,8 @@ import ast
 import hashlib
 import importlib
 import importlib.util
-import itertools
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -44,12 +44,7 @@ def load_source(source: ToolSource) -> AnyTool:
 
 def source_of(tool: AnyTool) -> ToolSource | None:
     """None if a new process couldn't import it."""
-    # Its own module first; `tool(function)` may also have been assigned in another.
-    home = sys.modules.get(getattr(tool.function, "__module__", ""))
-    # The script comes last, since it may import far more than a worker needs.
-    names = sorted(sys.modules, key="__main__".__eq__)
-    others = (sys.modules.get(n) for n in names if n.partition(".")[0] not in _WITHOUT_TOOLS)
-    for module in itertools.chain([home], others):
+    for module in map(sys.modules.get, _modules_that_may_hold(tool)):
         members = getattr(module, "__dict__", {})
         if module and id(tool) in map(id, members.values()) and _importable(module):
             attribute = next(name for name, value in members.items() if value is tool)
@@ -63,6 +58,14 @@ def was_typed_in(tool: AnyTool) -> bool:
     is_own = getattr(Callee(tool).layers[-1], "__module__", None) == "__main__"
     is_held = id(tool) in map(id, getattr(main, "__dict__", {}).values())
     return (is_own or is_held) and _file_of(main) is None
+
+
+def _modules_that_may_hold(tool: AnyTool) -> Iterator[str]:
+    # Its own module first; `tool(function)` may also have been assigned in another.
+    yield getattr(tool.function, "__module__", "")
+    # The script comes last, since it may import far more than a worker needs.
+    names = sorted(sys.modules, key="__main__".__eq__)
+    yield from (name for name in names if name.partition(".")[0] not in _WITHOUT_TOOLS)
 
 
 def _file_of(module: ModuleType | None) -> Path | None:
