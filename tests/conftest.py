@@ -1,13 +1,19 @@
 import gc
+import itertools
+import math
 import os
 import sys
+import sysconfig
 import uuid
+from collections import defaultdict
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import trio.testing
 
 from outlay import Journal
+from outlay_workers import loading
 from support.cluster_rig import Server
 from support.command import Command
 from support.forking import nursery
@@ -23,9 +29,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
-    items.sort(key=lambda item: item.path not in slow_files)  # So that all workers end together.
+    _start_with_the_slow(items)
     gc.freeze()  # What has been imported stays, so the collector needn't scan it again.
+    # A tool that a test defines is in no module, and would be looked for in thousands of these.
+    installed = Path(sysconfig.get_path("purelib")).iterdir()
+    loading._WITHOUT_TOOLS |= {each.name for each in installed if "outlay" not in each.name}
+
+
+def _start_with_the_slow(items):
+    """So that all workers end together. Folders take turns, or all might wait out a NATS lease."""
+    slow_files = dict.fromkeys(item.path for item in items if item.get_closest_marker("slow"))
+    turns = defaultdict(itertools.count)
+    turn_of = {file: next(turns[file.parent]) for file in slow_files}
+    items.sort(key=lambda item: turn_of.get(item.path, math.inf))
 
 
 def pytest_collection_finish(session):
@@ -65,6 +81,7 @@ def outlay(tmp_path, monkeypatch, capfd):
     # The command quietens the library's logs, which other tests read.
     monkeypatch.setattr("outlay.cli.driver.quiet_logs", lambda: None)
     with ExitStack() as stack:
+        stack.callback(gc.set_threshold, *gc.get_threshold())
         yield Command(workspace, monkeypatch, capfd, stack)
 
 

@@ -16,7 +16,6 @@ import pytest
 import support
 from outlay import InvalidArguments
 from outlay.mcp import connect, read_config
-from outlay.mcp.adapter import JsonSchema
 from outlay.testing import ScriptedModel, call
 from outlay_protocol.errors import UsageError
 from support.media import pdf, plain_picture
@@ -42,6 +41,12 @@ CLEAN = """{
 def plain(*tools, **entry):
     listed = json.dumps(tools or [{"name": "t"}])
     return {"command": sys.executable, "args": [PLAIN_SERVER, listed], **entry}
+
+
+def parameters_for(schema):
+    from outlay.mcp.adapter import JsonSchema  # Only this file's process need load MCP's SDK.
+
+    return JsonSchema(schema)
 
 
 @contextlib.asynccontextmanager
@@ -186,7 +191,7 @@ async def test_the_server_gets_arguments_that_came_as_json_in_a_string_decoded()
     ],
 )
 def test_the_schema_says_which_strings_are_decoded(field, sent, meant):
-    parameters = JsonSchema({"type": "object", "properties": {"n": INTEGER, "it": field}})
+    parameters = parameters_for({"type": "object", "properties": {"n": INTEGER, "it": field}})
     assert parameters.parse({"n": "1", "it": sent}) == {"n": 1, "it": meant}
 
 
@@ -195,7 +200,7 @@ def test_references_that_loop_and_multiply_do_not_hold_up_decoding():
     twice = {n: [{"$ref": f"#/$defs/{(n + 1) % 40}"}] * 2 for n in range(40)}
     definitions = {str(n): {"anyOf": [{}, *twice[n]]} for n in twice}
     fields = {"n": INTEGER, "it": {"$ref": "#/$defs/0"}}
-    parameters = JsonSchema({"properties": fields, "$defs": definitions})
+    parameters = parameters_for({"properties": fields, "$defs": definitions})
     assert parameters.parse({"n": "1", "it": "1"}) == {"n": 1, "it": "1"}
     with pytest.raises(InvalidArguments, match="integer"):
         parameters.parse({"n": "[" * 50_000})
@@ -510,7 +515,7 @@ STRING = {"type": "string"}
     ],
 )
 def test_a_schema_is_made_into_one_that_the_api_takes(schema, properties, required):
-    shown = JsonSchema(schema).schema
+    shown = parameters_for(schema).schema
     assert (shown["type"], shown["properties"], shown.get("required")) == (
         "object",
         properties,
@@ -521,7 +526,7 @@ def test_a_schema_is_made_into_one_that_the_api_takes(schema, properties, requir
 
 def test_odd_parameter_names_are_mapped_there_and_back():
     names = ["$filter", "filter", "ids[]", "größe", "名前", "x" * 70, ""]
-    parameters = JsonSchema({"properties": dict.fromkeys(names, STRING), "required": names})
+    parameters = parameters_for({"properties": dict.fromkeys(names, STRING), "required": names})
     shown = parameters.schema["required"]
     assert all(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name) for name in shown)
     assert parameters.parse(dict(zip(shown, names, strict=True))) == {name: name for name in names}

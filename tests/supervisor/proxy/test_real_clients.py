@@ -8,9 +8,6 @@ import anthropic
 import anyio
 import pytest
 from anyio.abc import SocketListener
-from pydantic_ai import Agent
-from pydantic_ai.models.anthropic import AnthropicModel
-from pydantic_ai.providers.anthropic import AnthropicProvider
 
 from outlay import Budget
 from outlay.testing import Reply, ScriptedModel
@@ -66,6 +63,11 @@ async def test_the_tool_runner_carries_on_without_a_thread_and_ends_in_words():
 
 @pytest.mark.parametrize(("script", "reason"), [(job(2), "done"), (runaway(size=9_000), "usd")])
 async def test_pydantic_ai_gets_an_answer_within_the_budget(script, reason):
+    # Here, or every one of the suite's processes would spend most of a second on it.
+    from pydantic_ai import Agent
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+
     async def lookup(query: str, size: int) -> str:
         return f"fact about {query}. ".ljust(size, "x")
 

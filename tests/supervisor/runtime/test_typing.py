@@ -62,6 +62,8 @@ async def main() -> None:
 @pytest.mark.parametrize("checker", ["mypy", "pyright"])
 def test_they_find_the_mistakes_and_nothing_else(checker, tmp_path, cache):
     (tmp_path / "application.py").write_text(APPLICATION)
+    # The application names none of the SDK's thousands of modules.
+    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-anthropic.*]\nfollow_imports = skip\n")
     flags = {
         "mypy": ["--strict", "--cache-dir", str(cache.mkdir("mypy"))],
         "pyright": ["--pythonpath", sys.executable],
