@@ -56,6 +56,14 @@ def test_nothing_outlives_the_command():
     assert not sleepers(seconds)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, orphans must be searched for")
+@pytest.mark.parametrize(("script", "searches"), [("true", False), ("sleep 60 &", True)])
+def test_it_searches_only_if_something_is_left(script, searches):
+    python, *rest = kept("sh", "-c", script)
+    done = subprocess.run([python, "-X", "importtime", *rest], capture_output=True, timeout=30)
+    assert (b"psutil" in done.stderr) == searches
+
+
 def test_nothing_outlives_a_parent_that_was_killed():
     seconds = unique_seconds()
     script = (
