@@ -1,7 +1,6 @@
 """Methods, partials and callable objects as tools, and where such a tool can run."""
 
 import functools
-import subprocess
 import sys
 from functools import partial
 from types import ModuleType
@@ -10,6 +9,7 @@ import pytest
 
 from outlay import Supervisor, ToolContext, UsageError, tool
 from outlay_workers.loading import load_source, source_of
+from support.forking import Forked
 from support.tool_calls import Caller
 
 
@@ -153,5 +153,5 @@ if __name__ == "__main__":
     wrong, right = model.requests[-1].results
     print(wrong["status"], right["data"][0], right["data"][1] == os.getpid())
 """)
-    ran = subprocess.run([sys.executable, "app.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert ran.stdout == "validation_error 9.0 False\n", ran.stderr
+    ran = Forked.run("app.py", cwd=tmp_path)
+    assert ran.out == "validation_error 9.0 False\n", ran.err
