@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import sys
+import time
 
 TYPE_CHECKING = False  # Importing typing would slow every start.
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _MARK = "OUTLAY_KEEPER"
 _PR_SET_CHILD_SUBREAPER = 36
 _PARENT_CHECK_SECONDS = 0.2
+_MOMENT = 0.002
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -89,10 +91,18 @@ def _may_have_descendants() -> bool:
     """On Linux orphans become its children, so with no child there is nothing below it."""
     if sys.platform == "linux":
         try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            _reap()
+            time.sleep(_MOMENT)  # A sandbox's first process ends just after the command does.
+            _reap()
         except ChildProcessError:
             return False
     return True
+
+
+def _reap() -> None:
+    """Raises `ChildProcessError` once there is no child left."""
+    while os.waitpid(-1, os.WNOHANG)[0]:
+        pass
 
 
 def _kill_everything(mark: str) -> None:
@@ -108,8 +118,7 @@ def _kill_everything(mark: str) -> None:
         kill(descendants)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(-1, 0)
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+            _reap()
     if sys.platform != "linux":
         everyone = psutil.process_iter(["environ"])
         kill([p for p in everyone if (p.info["environ"] or {}).get(_MARK) == mark])
