@@ -31,6 +31,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
     _start_with_the_slow(items)
     gc.freeze()  # What has been imported stays, so the collector needn't scan it again.
+    gc.set_threshold(20_000)  # The rest is mostly garbage, cheapest to free while it is fresh.
     # A tool that a test defines is in no module, and would be looked for in thousands of these.
     installed = Path(sysconfig.get_path("purelib")).iterdir()
     loading._WITHOUT_TOOLS |= {each.name for each in installed if "outlay" not in each.name}
