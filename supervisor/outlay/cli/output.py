@@ -90,5 +90,6 @@ def amount(moved: Amount, stated: Budget) -> str:
 def quiet_logs() -> None:
     """Warnings are shown from the run's events already, and a collector that is down is no news."""
     logging.getLogger("outlay").setLevel(logging.ERROR)
-    logging.getLogger("outlay.mcp").setLevel(logging.WARNING)  # These belong to no run.
+    for name in ("outlay.mcp", "outlay.journal"):  # These belong to no run.
+        logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)

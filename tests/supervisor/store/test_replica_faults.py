@@ -253,6 +253,16 @@ def test_a_cancel_just_after_a_crash_ends_the_run_and_not_its_resume(url, outlay
     assert outlay("resume").out == "Done.\n"
 
 
+def test_the_command_says_that_it_waits_and_can_be_interrupted(line, outlay):
+    model = outlay.serve(ScriptedModel(lambda _: Reply(fault="stall")))
+    process = outlay.start("run", "Do it.", "--no-plan", "--journal", line.url)
+    wait_until(lambda: model.requests)
+    line.cut()
+    wait_until(lambda: "out of reach" in process.err)
+    process.send_signal(signal.SIGINT)
+    assert outlay.finish(process).code == 130
+
+
 async def test_a_batchs_time_stands_still_while_the_database_is_away(line):
     model = ScriptedModel(lambda request: "labelled")
     async with supervising(model, journal=line.url, max_runs=1) as supervisor:
