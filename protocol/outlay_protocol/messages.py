@@ -165,14 +165,22 @@ class Act(Message, frozen=True):
     calls: list[Call]
 
 
+class Warrant(msgspec.Struct, frozen=True):
+    """For the calls of a run that another supervisor could take over."""
+
+    start_by: float
+    """The `uptime` at which this one's lease lapses."""
+    mark: str | None = None
+    """A file that the other removes, at which they must stop."""
+
+
 class Proceed(Message, frozen=True):
     call_ids: list[str]
     shields: Shields | None = None
     """Given once the workspace has been snapshotted for this call."""
     endpoints: dict[str, Endpoint] = {}
     """By call, for those whose tools could ask for a client."""
-    not_after: float | None = None
-    """The `uptime` from which the run may be another supervisor's, so that no call may start."""
+    warrant: Warrant | None = None
 
 
 class Dismiss(Message, frozen=True):

@@ -28,6 +28,10 @@ class Line:
         await self.tell(message)
         return await self.next_order()
 
+    async def hang_up(self, reason: str) -> None:
+        """It never returns."""
+        raise Disconnected(reason)
+
 
 class WatchedLine(Line, anyio.AsyncContextManagerMixin):
     """Always listening: `Halt` or a lost supervisor ends the `async with`, even in mid-tool."""
@@ -45,6 +49,10 @@ class WatchedLine(Line, anyio.AsyncContextManagerMixin):
 
     async def next_order(self) -> ToWorker:
         return await self._orders.get()
+
+    async def hang_up(self, reason: str) -> None:
+        self._group.cancel_scope.cancel()
+        await anyio.sleep_forever()
 
     async def _listen(self) -> None:
         with contextlib.suppress(Disconnected):

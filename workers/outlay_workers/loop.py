@@ -4,6 +4,7 @@ It holds no key, no budget and no conversation. So it can spend nothing by itsel
 can take its place at any point.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
@@ -25,11 +26,11 @@ from outlay_protocol.messages import (
     Think,
     ToWorker,
 )
-from outlay_protocol.uptime import uptime
 from outlay_workers.contract import ToolContext
 from outlay_workers.line import Line, WatchedLine
 from outlay_workers.toolbox import Toolbox
 from outlay_workers.tools import AnyTool
+from outlay_workers.warrants import within
 
 
 async def serve(mailbox: WorkerEnd, tools: Mapping[str, AnyTool]) -> None:
@@ -55,9 +56,10 @@ async def work(line: Line, toolbox: Toolbox) -> ToWorker:
     """Work on one assignment. Returns the message that ended it."""
 
     async def run(ruling: Proceed, call_id: str) -> None:
-        if ruling.not_after is not None and uptime() > ruling.not_after:
-            raise ProtocolError("an order came after its supervisor's lease had lapsed")
-        await line.tell(await toolbox.run(call_id, ruling.shields, ruling.endpoints.get(call_id)))
+        terms = call_id, ruling.shields, ruling.endpoints.get(call_id)
+        async with within(ruling.warrant, line) if ruling.warrant else contextlib.nullcontext():
+            finished = await toolbox.run(*terms)
+        await line.tell(finished)
 
     while isinstance(order := await line.ask(Think()), Act):
         for batch in _batches(order.calls):

@@ -95,8 +95,8 @@ class Notifier(anyio.AsyncContextManagerMixin):
         while log.stored < event.seq and not log.failure:
             with anyio.move_on_after(_LOOK_AGAIN_SECONDS):
                 await recorder.committed.next().wait()
-        if log.stored < event.seq and log.is_lost:
-            pass  # It never happened, and the run's next owner will tell what does.
+        if log.stored < event.seq and self._journal.is_shared:
+            pass  # It is not on record, and the run's next owner will tell what is.
         elif isinstance(event, events.RunEnded) and await self._is_shared_account(state):
             self._end_shared_account(state, event)
         else:

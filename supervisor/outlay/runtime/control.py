@@ -7,6 +7,7 @@ from outlay.engine.books.clock import Clock
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.run import recovery
 from outlay.errors import Conflict
+from outlay.snapshots import turns
 from outlay.spec.commands import Cancel, Steer, check_command
 from outlay.state.run import RunState
 from outlay.store.journal import Journal
@@ -52,6 +53,7 @@ async def cancel_for_sure(journal: Journal, run_id: str, worker: str | None = No
 async def _cancel_idle(
     journal: Journal, state: RunState, tenure: Tenure, worker: str | None
 ) -> None:
+    turns.forfeit(journal.snapshots.of(state.settings.dir, state.id))
     if not state.ended or state.ended.parked or state.ended.result.status == "waiting":
         log = journal.log_of(state, tenure)
         books = Recorder(state, log, journal.redactor, Clock(state.elapsed))

@@ -17,10 +17,11 @@ from outlay.engine.outside.program import Guest
 from outlay.engine.run import recovery
 from outlay.engine.run.outcome import unrecorded
 from outlay.engine.run.place import Place
-from outlay.errors import Busy, Conflict, JournalAway, JournalError, RunLost
+from outlay.errors import Busy, JournalError
 from outlay.pool.fair_share import FairShare, has_room
 from outlay.runtime.intake import Intake, NewAccount, NewRun, Totals
 from outlay.runtime.replica import Replica
+from outlay.runtime.resumer import Resumer
 from outlay.runtime.run import Run
 from outlay.snapshots import turns
 from outlay.spec.commands import Cancel
@@ -29,7 +30,6 @@ from outlay.store.journal import Journal
 from outlay.store.owners import Tenure
 from outlay.store.records import RunRecord
 from outlay.store.signals import MAIL
-from outlay_protocol.errors import OutlayError
 from outlay_protocol.pulse import Pulse
 
 _POLL_SECONDS, _POLL_SECONDS_WITH_SIGNALS = 0.25, 1.0
@@ -42,7 +42,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         self, intake: Intake, journal: Journal, name: str | None, max_runs: int, max_queued: int
     ) -> None:
         self.intake, self.journal = intake, journal
-        self._name, self._room = name, max_runs + max_queued
+        self._room = max_runs + max_queued
         self._queue, self.max_runs = FairShare(max_runs), max_runs
         self.runs: dict[str, Run] = {}
         self._replica = Replica(journal, self.runs)
@@ -51,9 +51,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
         self._changed = Pulse()
         self._delivering, self._turnstile = anyio.Lock(), anyio.Lock()
         self._unreleased: dict[str, Tenure] = {}
-        self._unresumable: set[str] = set()
-        self._resumes_are_due = False
-        """Some of its own runs found no room."""
+        self._resumer = Resumer(journal, name, self._queue.has_room, self._resume)
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -63,7 +61,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                 self._group.start_soon(self.intake.flusher.keep_flushing, self._group)
                 if journal.is_shared:
                     self._group.start_soon(self._replica.keep_watch)
-                await self._resume_own()
+                await self._resumer.resume_own()
                 self._group.start_soon(self._keep_up)
                 yield self
                 with journal.absence.hurrying():
@@ -202,7 +200,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
             await self._release(run.id, run._recorder.log.tenure)
         run._end(result)
         self._changed.send()
-        if result.status == "waiting" or self._resumes_are_due or run._recorder.log.is_lost:
+        if result.status == "waiting" or self._resumer.lacked_room or run._recorder.log.is_lost:
             self.journal.mail.posted.send()
 
     async def _release(self, run_id: str, tenure: Tenure) -> None:
@@ -221,7 +219,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                     await self._deliver()
                 for run_id, tenure in list(self._unreleased.items()):
                     await self._release(run_id, tenure)
-                await self._resume_own()
+                await self._resumer.resume_own()
             except JournalError:
                 pass  # Each run reports it for itself.
             except Exception:
@@ -242,18 +240,7 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                     ):  # That goes with the run's end, or a crash could lose it.
                         await self.journal.mail.discard(letter)
 
-    async def _resume_own(self) -> None:
-        self._resumes_are_due = False
-        for record in await self.journal.resumable(self._name) if self._name else ():
-            # One that this process has lost must first have stopped here.
-            if record.run_id in self._unresumable or record.run_id in self.runs:
-                continue
-            try:
-                await self._reopen(record, None, {}, is_slice=False, if_resumable=True)
-            except Busy:
-                self._resumes_are_due = True
-            except (Conflict, JournalAway, RunLost):
-                continue
-            except OutlayError as error:
-                self._unresumable.add(record.run_id)
-                _log.error("Run %s can't be resumed: %s", record.run_id, error)
+    async def _resume(self, record: RunRecord) -> None:
+        # One that this process has lost must first have stopped here.
+        if record.run_id not in self.runs:
+            await self._reopen(record, None, {}, is_slice=False, if_resumable=True)

@@ -167,7 +167,7 @@ class Intake:
         limits = recovery.limits_on_resume(state, budget, limits)
         limits = msgspec.structs.replace(limits, is_slice=is_slice)
         recorder = self._recorder(state, log, start_root(self.telemetry.tracer, state.started))
-        start_after = _seconds_until_fenced(state)
+        start_after = _seconds_until_fenced(state, self.journal.lease)
         recovery.resume(recorder, budget, limits, settings, self.tools)
         return self._run(recorder, code, start_after)
 
@@ -231,7 +231,7 @@ def _require_budget(budget: object) -> None:
         raise UsageError(f"The budget must be a Budget, such as Budget(usd=1), not {budget!r}.")
 
 
-def _seconds_until_fenced(state: RunState) -> float:
+def _seconds_until_fenced(state: RunState, silent_for: float) -> float:
     """How long a change that a crash left in flight may still be going on.
 
     Without the wait, a model could check on that change, find nothing yet, and repeat it.
@@ -239,7 +239,7 @@ def _seconds_until_fenced(state: RunState) -> float:
     if not recovery.left_a_change_in_flight(state):
         return 0.0
     lease = float(state.settings.nats["lease"]) if state.settings.nats else 0.0
-    return Lease.granted(lease).longest
+    return max(Lease.granted(lease).longest - silent_for, Lease.granted(0).longest)
 
 
 def _with_totals(budget: Budget, totals: Totals) -> Budget:

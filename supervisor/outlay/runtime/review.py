@@ -59,6 +59,7 @@ async def undo(
         root, archive = Path(state.settings.dir), journal.snapshots.of(state.settings.dir, run_id)
         log = journal.log_of(state, tenure)
         recorder = Recorder(state, log, journal.redactor, Clock(state.elapsed))
+        turns.forfeit(archive)
         with contextlib.suppress(OSError):  # On a full disk, no other run can be at work either.
             stack.enter_context(archive.in_use())
             await stack.enter_async_context(turns.turn(archive, waiting, alone=True))

@@ -22,7 +22,7 @@ Write = Callable[[bytes | AsyncIterable[bytes]], Awaitable[None]]
 """Nothing else comes between the parts of one write."""
 
 UNENDED = (*UNDER_WAY, "parked", "interrupted")
-_LOOKS_FOR_AN_HEIR, _POLL_SECONDS = 40, 0.25
+_LOOKS_FOR_AN_HEIR, _POLL_SECONDS = 120, 0.25
 _LONGEST_TEXT = 16_000
 
 
@@ -94,9 +94,10 @@ class _Answer:
     async def follow(self, run: Run) -> None:
         await self.settle("")  # A resumed run writes its answer afresh.
         async for piece in run.text():
-            await (
-                self.withdraw(piece.reason) if isinstance(piece, Withdrawn) else self._add(piece)
-            )
+            if isinstance(piece, Withdrawn):
+                await self.withdraw(piece.reason)
+            elif not run.done:  # What comes then is the result's, and not yet fit for a tenant.
+                await self._add(piece)
 
     async def follow_from_afar(self, pieces: list[Piece]) -> None:
         for text, withdrawn in pieces:

@@ -36,7 +36,6 @@ class TenantsCalls:
     async def sign_in(self, token: str) -> Payer | None:
         with _explained():
             dispatcher = self._supervisor.dispatcher
-            dispatcher.journal.absence.refuse()
             if not (tenant := await dispatcher.journal.tokens.tenant_of(token)):
                 return None
             limits = [await dispatcher.journal.tenants.get(tenant)]

@@ -83,7 +83,6 @@ class Operation:
     async def respond(self, service: Service, request: Request) -> Response:
         given: dict[str, Any] = dict(request.path_params)
         if "caller" in self.takes:
-            service.journal.absence.refuse()
             given["caller"] = caller = await _authenticate(service.journal, request)
             # Here, so that no handler can forget it. An approval's id starts with its run's.
             if request.path_params:

@@ -8,6 +8,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from outlay.concurrency import task_group
+from outlay.errors import JournalAway
 from outlay.service.frames import Write
 from outlay.service.responses import PRIVATE
 from outlay_protocol.errors import OutlayError
@@ -66,7 +67,10 @@ class EventStream(StreamingResponse):
                         await send_part(part)
 
         async def keep_alive() -> None:
-            while await self._still_allowed():
+            while True:
+                with suppress(JournalAway):
+                    if not await self._still_allowed():
+                        return
                 await write(b": keep-alive\n\n")
                 await anyio.sleep(KEEP_ALIVE_SECONDS)
 

@@ -22,16 +22,17 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.005, 0.1
 @contextlib.asynccontextmanager
 async def turn(
     archive: Archive, waiting: Callable[[], None], *, alone: bool
-) -> AsyncIterator[None]:
-    """`waiting` is called if that takes more than a moment."""
+) -> AsyncIterator[Path]:
+    """`waiting` is called if that takes more than a moment. The turn lasts while its mark does."""
     (folder := archive.folder / "turns").mkdir(exist_ok=True)
-    kind, wait = "alone" if alone else "shared", _FIRST_WAIT
+    mark = folder / f"{archive.run}.{secrets.token_hex(4)}.{'alone' if alone else 'shared'}"
+    wait = _FIRST_WAIT
     with contextlib.ExitStack() as holding:
-        while not _take(folder / f"{archive.run}.{secrets.token_hex(4)}.{kind}", holding):
+        while not _take(mark, holding):
             await anyio.sleep(wait)
             if wait < _LONGEST_WAIT <= (wait := min(2 * wait, _LONGEST_WAIT)):
                 waiting()
-        yield
+        yield mark
 
 
 def variables_inside(run_id: str) -> dict[str, str]:
@@ -43,7 +44,9 @@ def forfeit(archive: Archive) -> None:
     """For a run's new owner. The last one may only be frozen, and still have its locks."""
     for mark in (archive.folder / "turns").glob(f"{archive.run}.*"):
         with contextlib.suppress(OSError):
-            mark.unlink()
+            if _stands(mark):
+                mark.unlink()
+                os.utime(archive.busy)  # Its call went on until now, with or without a heartbeat.
 
 
 def _take(mark: Path, holding: contextlib.ExitStack) -> bool:
@@ -68,7 +71,7 @@ def _run_of(mark: Path) -> str:
 def _stands(mark: Path) -> bool:
     """A mark counts while it is locked, so that of a process that died lapses by itself."""
     try:
-        with mark.open() as file:
+        with mark.open("r+") as file:  # Over NFS, this lock is only for a writer.
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             mark.unlink()
     except BlockingIOError:

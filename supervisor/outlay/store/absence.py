@@ -13,7 +13,7 @@ from outlay_protocol.pulse import Pulse
 Patience = Callable[[], bool]
 """Whether to go on waiting. It is asked again at each `changed`."""
 
-_LONGEST_SILENCE = 5.0
+_LONGEST_SILENCE, _LOOK_SECONDS = 5.0, 1.0
 _log = logging.getLogger("outlay.journal")
 
 
@@ -26,11 +26,11 @@ def never() -> bool:
 
 
 class Absence:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, look_into_it: Callable[[], None]) -> None:
         self.cause: str | None = None
         """None while the database answers."""
         self.began_or_ended, self.changed = Pulse(), Pulse()
-        self._name, self._hurries = name, 0
+        self._name, self._look_into_it, self._hurries = name, look_into_it, 0
         self._began, self._seconds = 0.0, 0.0
         self._shielded: set[anyio.CancelScope] = set()
 
@@ -86,4 +86,6 @@ class Absence:
         while not done.is_set():
             if self._hurries or not patient():
                 self.refuse()
-            await self.changed.next().wait()
+            self._look_into_it()
+            with anyio.move_on_after(_LOOK_SECONDS):
+                await self.changed.next().wait()

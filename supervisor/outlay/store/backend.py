@@ -21,6 +21,8 @@ class Backend(Protocol):
     path: Path | None
     is_shared: bool
     """Between machines."""
+    lease: float
+    """Seconds for which an owner has been silent by the time that it is taken for dead."""
     database: Database
     snapshots: Snapshots
 

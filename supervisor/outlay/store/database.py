@@ -37,7 +37,7 @@ class Database:
     """While a remote one is away, callers wait. A job still happens if its caller stops waiting."""
 
     def __init__(self, driver: Driver, name: str) -> None:
-        self._driver, self.absence = driver, Absence(name)
+        self._driver, self.absence = driver, Absence(name, driver.drop_if_silent)
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._committing = threading.Event()
         self._is_open = False

@@ -50,6 +50,7 @@ class Journal:
         self.redactor, self.signals = Redactor(), Signals()
         self._backend = backend = backend_for(path, self.signals, self.redactor, brief=brief)
         self.name, self.path, self.is_shared = backend.name, backend.path, backend.is_shared
+        self.lease = backend.lease
         self._database, self._owners = backend.database, backend.owners
         self._records = Records(self._owners)
         self.absence, self.snapshots = self._database.absence, backend.snapshots
@@ -236,9 +237,14 @@ class Journal:
             query = "SELECT id FROM runs WHERE tenant = ? AND idempotency_key = ?"
             for (first,) in () if key is None else connection.execute(query, (tenant, key)):
                 raise Conflict(f"Run {first} was already started with this idempotency key.", first)
-            sharing = bool(started.settings.nats)
             found = tenant_limits.admit(
-                connection, self._owners, tenant, new=True, sharing=sharing, service=service
+                connection,
+                self._owners,
+                tenant,
+                new=True,
+                sharing=bool(started.settings.nats),
+                service=service,
+                has_replicas=self.is_shared,
             )
             connection.execute(
                 "INSERT INTO runs (id, tenant, task, created, updated, status, owner, service,"

@@ -61,6 +61,9 @@ class Driver(Protocol):
     def open(self, on_lost: Callable[[str], None]) -> None:
         """A remote one calls `on_lost` with the cause, and then tries until it is back."""
 
+    def drop_if_silent(self) -> None:
+        """Try again on a new connection, if this one is overdue. Any thread may call this."""
+
     def give_up(self) -> None:
         """Stop trying. Any thread may call this."""
 

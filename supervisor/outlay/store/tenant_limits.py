@@ -36,6 +36,7 @@ def admit(
     new: bool,
     sharing: bool = False,
     service: str | None = None,
+    has_replicas: bool = False,
 ) -> Tenant:
     """Refuse one more run if the tenant is unknown or at a limit, or would escape its cap."""
     tenant, now = find(connection, name), time.time()
@@ -62,6 +63,13 @@ def admit(
             f"SELECT count(*) FROM runs WHERE owner IS NOT NULL AND tenant || '' = ? AND {_COUNTS}",
             (name,),
         ).fetchone()
+        if has_replicas:  # The runs that one has dropped keep their places for the next.
+            (dropped,) = connection.execute(
+                "SELECT count(*) FROM runs WHERE service = ? AND tenant = ?"
+                " AND status IN ('parked', 'interrupted') AND owner IS NULL",
+                (service, name),
+            ).fetchone()
+            count += dropped
         if count >= tenant.runs_at_once:
             raise Busy(f"{name} is at its limit of runs at once ({tenant.runs_at_once}).", 5)
     return tenant

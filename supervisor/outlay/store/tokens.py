@@ -6,6 +6,7 @@ import time
 
 import msgspec
 
+from outlay.store.absence import never
 from outlay.store.database import Database
 from outlay.store.sql import Connection
 from outlay_protocol.errors import UsageError
@@ -39,9 +40,12 @@ class Tokens:
         return await self._database.write(insert)
 
     async def tenant_of(self, token: str) -> str | None:
-        """None if the token is unknown or revoked."""
+        """None if the token is unknown or revoked. No request waits here for an absent database."""
+        self._database.absence.refuse()
         query = "SELECT tenant FROM tokens WHERE hash = ? AND revoked = 0"
-        row = await self._database.read(lambda c: c.execute(query, (_hash(token),)).fetchone())
+        row = await self._database.read(
+            lambda connection: connection.execute(query, (_hash(token),)).fetchone(), patient=never
+        )
         return row[0] if row else None
 
     async def revoke(self, token_or_id: str) -> None:

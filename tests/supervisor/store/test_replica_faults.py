@@ -1,5 +1,6 @@
 """Replicas and their database, as each dies, freezes or is cut off."""
 
+import os
 import random
 import signal
 
@@ -9,7 +10,7 @@ import pytest
 from benchmarks import replicas
 from benchmarks.postgres import Postgres
 
-from outlay import Budget, Journal, JournalError, tool
+from outlay import Budget, Busy, Decision, Journal, JournalError, tool
 from outlay.model.gateway import Gateway
 from outlay.model.redaction import Redactor
 from outlay.model.reply import Reply as Received
@@ -18,10 +19,12 @@ from outlay.snapshots import turns
 from outlay.snapshots.archive import Archive
 from outlay.store.postgres.schema import LOCK
 from outlay.testing import Reply, ScriptedModel, call
-from outlay_protocol.errors import ProtocolError
-from outlay_protocol.messages import Act, Begin, Call, Proceed, Think
+from outlay_protocol.errors import Disconnected
+from outlay_protocol.messages import Act, Begin, Call, Proceed, Think, Warrant
 from outlay_protocol.uptime import uptime
+from outlay_workers.builtins import storage
 from outlay_workers.contract import ToolContext
+from outlay_workers.line import Line
 from outlay_workers.loop import work
 from outlay_workers.toolbox import Toolbox
 from support.command import wait_until
@@ -33,6 +36,7 @@ from support.warm_server import WarmServer
 pytestmark = pytest.mark.slow
 
 LEASE = "&lease=1"
+OWN_PID = "SELECT pg_backend_pid()"
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -291,16 +295,84 @@ async def test_a_request_that_was_on_its_way_out_is_withheld(monkeypatch):
 async def test_a_process_starts_no_call_on_an_order_that_has_lapsed(tmp_path):
     edit, edits = recorded("edit")
 
-    class Supervisor:
+    class Supervisor(Line):
         async def ask(self, message):
             if isinstance(message, Think):
                 return Act([Call("a", "edit", '{"text": "late"}', False, False, "key")])
             assert isinstance(message, Begin)
-            return Proceed(["a"], not_after=uptime() - 1)
+            return Proceed(["a"], warrant=Warrant(uptime() - 1))
 
-    with pytest.raises(ProtocolError, match="lapsed"):
-        await work(Supervisor(), Toolbox({"edit": edit}, ToolContext(tmp_path)))
+    with pytest.raises(Disconnected, match="lapsed"):
+        await work(Supervisor(None), Toolbox({"edit": edit}, ToolContext(tmp_path)))
     assert not edits
+
+
+def test_a_frozen_owners_command_is_stopped_by_its_heir_and_is_in_the_diff(
+    url, outlay, monkeypatch, project
+):
+    monkeypatch.setenv("OUTLAY_JOURNAL", url + LEASE)
+    command = call("shell", command="while :; do echo more >> n.txt; sleep 0.05; done")
+    outlay.serve(ScriptedModel([command, "Done."]))
+    process = outlay.start("run", "Do it.", "--no-plan", "--no-verify")
+    wait_until(lambda: outlay.lines("n.txt"))
+    process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: outlay("runs", "--json").json[0]["status"] == "interrupted")
+    assert outlay("resume", "--json").json["changed_files"] == ["n.txt"]
+    assert outlay("diff").out.count("+more") == len(outlay.lines("n.txt"))
+    assert (outlay("undo").code, [*outlay.workspace.iterdir()]) == (0, [])
+
+
+def test_an_edit_goes_on_past_a_frozen_one_which_then_cannot_land(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_LONGEST_WAIT", 0.05)
+
+    def freeze(descriptor):
+        monkeypatch.setattr(os, "fsync", lambda _: None)
+        storage.write_bytes(tmp_path / "a.txt", b"the heir's")
+
+    monkeypatch.setattr(os, "fsync", freeze)
+    with pytest.raises(FileNotFoundError):
+        storage.write_bytes(tmp_path / "a.txt", b"late")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the heir's"]
+
+
+async def test_a_connection_that_falls_silent_is_replaced(url, monkeypatch):
+    monkeypatch.setattr("outlay.store.absence._LONGEST_SILENCE", 0.5)
+    async with Journal(url + LEASE) as journal:
+        (backend,) = await journal._database.read(lambda c: c.execute(OWN_PID).fetchone())
+        os.kill(backend, signal.SIGSTOP)
+        try:
+            with anyio.fail_after(20):
+                await journal.tokens.create("default")
+        finally:
+            os.kill(backend, signal.SIGCONT)
+        assert len(await journal.tokens.list()) == 1
+
+
+async def test_a_dropped_run_keeps_its_place_and_is_tried_again(url, tmp_path):
+    model = ScriptedModel(lambda _: "Done." if model.requests[1:] else Reply(fault="stall"))
+    (folder := tmp_path / "work").mkdir()
+    async with supervising(model, journal=url, name="shop", drain=0) as first:
+        await first.tenants.set("default", runs_at_once=1)
+        await first.start("Do it.", dir=folder)
+        await until(lambda: model.requests)
+    folder.rmdir()
+    async with supervising(model, journal=url, name="shop") as heir:
+        with pytest.raises(Busy, match="at once"):
+            await heir.start("Do another.")
+        folder.mkdir()
+        await until(lambda: sql(url, "SELECT status FROM runs") == [("completed",)], 20)
+
+
+async def test_a_full_replica_leaves_a_run_to_one_that_has_a_place(url):
+    send, _ = recorded("send", "irreversible")
+    model = ScriptedModel({"Ask": [call("send", text="hi"), "Sent."], "Do": [Reply(fault="stall")]})
+    options = {"journal": url, "name": "shop", "max_runs": 1, "drain": 0}
+    async with supervising(model, [send], **options) as full:
+        waiting = await full.run("Ask.")
+        await full.start("Do it.")
+        await full.decide(f"{waiting.run_id}-1", Decision(True))
+        async with supervising(model, [send], **options):
+            await until(lambda: ("completed",) in sql(url, "SELECT status FROM runs"), 20)
 
 
 async def test_a_frozen_owners_turn_in_a_workspace_ends_when_its_run_is_taken_over(tmp_path):

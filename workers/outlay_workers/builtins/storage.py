@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import fcntl
+import fnmatch
 import os
 import stat
+import time
 from io import BufferedReader
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from outlay_workers.files.beneath import FILE, folder_at
 from outlay_workers.files.credentials import starts_as_a_key
 
 LARGEST_FILE = 4 * 2**20
+_DRAFT, _LONGEST_WAIT = ".outlay-{}.tmp", 5.0
 """The most bytes in a file that is changed. Both of its versions go to the supervisor."""
 
 
@@ -66,7 +69,7 @@ def apply_change(workspace: Workspace, change: FileChange) -> None:
             raise stale
         with _parent(workspace.root, place, create=True) as parent:
             # The folder is locked, since the file may not exist yet and is about to be replaced.
-            fcntl.flock(parent, fcntl.LOCK_EX)
+            _lock(parent)
             if current_bytes(workspace, place) != change.before:
                 raise stale
             if change.after != change.before:
@@ -77,8 +80,21 @@ def write_bytes(place: Path, content: bytes) -> None:
     """Create or replace a file atomically, keeping its mode."""
     place.parent.mkdir(parents=True, exist_ok=True)
     with _parent(place.parent, place) as parent:
-        fcntl.flock(parent, fcntl.LOCK_EX)
+        _lock(parent)
         _replace(parent, place.name, content)
+
+
+def _lock(folder: int) -> None:
+    """A holder that takes this long is frozen. Without its draft, it can't write when it wakes."""
+    give_up = time.monotonic() + _LONGEST_WAIT
+    while time.monotonic() < give_up:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.002)
+    for name in fnmatch.filter(os.listdir(folder), _DRAFT.format("*")):
+        with contextlib.suppress(OSError):
+            os.unlink(name, dir_fd=folder)
+    return None
 
 
 def _parent(
@@ -97,7 +113,7 @@ def _replace(folder: int, name: str, content: bytes) -> None:
     # Renaming asks only the folder's permission.
     if old and not (old.st_mode & 0o222 and os.access(name, os.W_OK, dir_fd=folder)):
         raise PermissionError(errno.EACCES, "the file is read-only")
-    draft = f".outlay-{os.urandom(6).hex()}.tmp"
+    draft = _DRAFT.format(os.urandom(6).hex())
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
         with os.fdopen(os.open(draft, flags, 0o600 if old else 0o666, dir_fd=folder), "wb") as file:

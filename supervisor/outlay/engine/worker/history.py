@@ -41,6 +41,8 @@ class Cover(NamedTuple):
     shields: Shields | None = None
     outdated: bool = False
     """The file is no longer as it was when the edit was worked out."""
+    mark: str | None = None
+    """The file that stands for its turn in the workspace."""
 
 
 class History(anyio.AsyncContextManagerMixin):
@@ -95,7 +97,7 @@ class History(anyio.AsyncContextManagerMixin):
             yield Cover()
             return
         archive = await self._archive()
-        async with self._turn(worker, alone=is_command), task_group() as beating:
+        async with self._turn(worker, alone=is_command) as mark, task_group() as beating:
             async with self._looking:
                 shields = (await self._scan()).shields
                 await self._recorder.log.confirm()
@@ -104,7 +106,7 @@ class History(anyio.AsyncContextManagerMixin):
                 beating.start_soon(crashes.keep_beating, archive)
                 await self._off_loop(archive.busy.touch)
                 with mode_kept(self._root):  # It is in no snapshot.
-                    yield Cover(shields=shields)
+                    yield Cover(shields=shields, mark=str(mark))
             finally:
                 beating.cancel_scope.cancel()
                 with anyio.CancelScope(shield=True):
@@ -221,7 +223,7 @@ class History(anyio.AsyncContextManagerMixin):
 
     def _turn(
         self, worker: str | None, *, alone: bool
-    ) -> contextlib.AbstractAsyncContextManager[None]:
+    ) -> contextlib.AbstractAsyncContextManager[Path]:
         def waiting() -> None:
             if worker:
                 self._recorder.emit(events.Waiting(worker, "workspace"))

@@ -207,7 +207,7 @@ class ToolTurn:
                 for each in batch
                 if each.tool.takes_context and not is_built_in(each.tool)
             }
-            return await self._watchdog.run(batch, cover.shields, endpoints)
+            return await self._watchdog.run(batch, cover, endpoints)
 
     def _report(self, each: Cleared, result: Envelope, finished: Finished | None) -> None:
         if finished:

@@ -10,10 +10,11 @@ from outlay import events
 from outlay.concurrency import task_group
 from outlay.engine.books.interruptions import cut_short
 from outlay.engine.books.recorder import Recorder
+from outlay.engine.worker.history import Cover
 from outlay.engine.worker.process_slot import ProcessSlot, WorkerLost
 from outlay.engine.worker.tool_gate import Cleared
 from outlay_protocol.envelope import Envelope, decode_envelope
-from outlay_protocol.messages import Endpoint, Finished, Proceed, Shields
+from outlay_protocol.messages import Endpoint, Finished, Proceed, Warrant
 from outlay_protocol.text import well_formed
 from outlay_workers.toolbox import Toolbox
 
@@ -29,20 +30,17 @@ class Watchdog:
         self._clock, self._suspended = recorder.clock, recorder.clock.suspended
         self._on_other_machines = bool(recorder.state.settings.nats)
 
-    async def run(
-        self, batch: list[Cleared], shields: Shields | None, endpoints: dict[str, Endpoint]
-    ) -> bool:
+    async def run(self, batch: list[Cleared], cover: Cover, endpoints: dict[str, Endpoint]) -> bool:
         """Returns whether the process lived through it."""
         remote = {each.call.id: each for each in batch if not each.tool.host}
         if has_hosted := len(remote) < len(batch):
             await self._commit(durable=False)
         await self._log.confirm()
-        proceed = Proceed(list(remote), shields)
+        proceed = Proceed(list(remote), cover.shields)
         if not self._on_other_machines:  # Hosts have leases of their own, and other clocks.
             until = self._log.tenure.until
-            proceed = Proceed(
-                list(remote), shields, endpoints, None if until == math.inf else until
-            )
+            warrant = None if until == math.inf else Warrant(until, cover.mark)
+            proceed = Proceed(list(remote), cover.shields, endpoints, warrant)
         if not has_hosted:
             return await self._watch(remote, proceed)
         async with task_group() as hosting:

@@ -27,7 +27,7 @@ class Postgres:
     def __init__(self, url: str, signals: Signals, redactor: Redactor) -> None:
         address = Address.parse(url)
         redactor.learn_login(url.strip(), address.passwords)
-        self.name, self._signals = address.name, signals
+        self.name, self.lease, self._signals = address.name, address.lease, signals
         self.path: Path | None = None
         self._driver, self._listener = PostgresDriver(address), Listener(address)
         self.database = Database(self._driver, self.name)

@@ -4,8 +4,11 @@ A write that needs none is one message, commit and all. So the lock that every r
 not held while a reply crosses the network, or while this thread waits for the GIL.
 """
 
+import contextlib
 import functools
+import os
 import re
+import socket
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -92,6 +95,8 @@ class PostgresConnection:
         line.adapters.register_loader("text", _TextLoader)
         line.adapters.register_loader("numeric", IntLoader)  # Only sums of money are.
         self.line, self._binder = line, psycopg.ClientCursor(line)
+        # A duplicate, so that no other file can have taken its number by the time that it is cut.
+        self._socket = socket.socket(fileno=os.dup(line.fileno()))
         self._trip, self._looks, self._topics = _Trip(), list[Look](), set[str]()
 
     def execute(self, query: str, values: Values = (), /) -> _Rows:
@@ -133,6 +138,15 @@ class PostgresConnection:
         self._trip, self._looks, self._topics = _Trip(), [], set()
         if self.line.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
             self.line.execute("ROLLBACK")
+
+    def cut(self) -> None:
+        """From another thread, to end a wait for the server."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.line.close()
+        self._socket.close()
 
     def _bound(self, query: str, values: Values) -> str:
         if not values:

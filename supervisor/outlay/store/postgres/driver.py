@@ -24,7 +24,7 @@ from outlay_protocol.errors import UsageError
 from outlay_protocol.uptime import uptime
 
 BEATS_A_LEASE = 5
-_MOST_BEATS_OF_SILENCE = 20
+_BEATS_FOR_AN_ANSWER, _MOST_BEATS_OF_SILENCE = 2, 20
 _RETRY_SECONDS = 0.2
 # A broken line, a lock or conflict, a full disk, too many clients, a shutdown, a standby.
 _PASSING = ("08", "40", "55P03", "53100", "53300", "57", "25006")
@@ -56,20 +56,26 @@ class PostgresDriver:
         self.in_touch_since = -math.inf
         """The `uptime` since which nothing is known to have kept processes from renewing."""
         self._connection: PostgresConnection | None = None
+        self._due = self._patience = math.inf
         self._numbers, self._given_up = itertools.count(1), threading.Event()
 
     def open(self, on_lost: Callable[[str], None]) -> None:
         self._on_lost, connection = on_lost, self._connect()
-        self.journal_id = schema.migrate(connection, self.schema, self._address.name)
+        self.journal_id = schema.migrate(connection, self.schema, self._address.name, self.beat)
         query = "SELECT extract(epoch FROM clock_timestamp() - pg_postmaster_start_time())::float8"
         self.in_touch_since = uptime() - connection.execute(query).fetchone()[0]
+
+    def drop_if_silent(self) -> None:
+        if uptime() > self._due and (connection := self._connection):
+            self._due, self._patience = math.inf, 2 * self._patience  # The work may only be long.
+            connection.cut()
 
     def give_up(self) -> None:
         self._given_up.set()
 
     def close(self) -> None:
         if self._connection:
-            self._connection.line.close()
+            self._connection.close()
         self._connection = None
 
     def read(self, operation: Operation[T]) -> T:
@@ -127,9 +133,10 @@ class PostgresDriver:
         return error
 
     def _until_done(self, attempt: Callable[[PostgresConnection], T]) -> T:
+        self._patience = _BEATS_FOR_AN_ANSWER * self.beat
         for failures in itertools.count():
             try:
-                return self._or_roll_back(attempt, self._connection or self._reconnect())
+                return self._or_roll_back(attempt)
             except psycopg.Error as error:
                 line = self._connection and self._connection.line
                 if line and not line.closed and not (error.sqlstate or "").startswith(_PASSING):
@@ -141,15 +148,17 @@ class PostgresDriver:
                     break
         raise JournalAway(f"The journal at {self._address.name} was out of reach as it closed.")
 
-    def _or_roll_back(
-        self, attempt: Callable[[PostgresConnection], T], connection: PostgresConnection
-    ) -> T:
+    def _or_roll_back(self, attempt: Callable[[PostgresConnection], T]) -> T:
+        self._due = uptime() + self._patience
         try:
-            return attempt(connection)
+            return attempt(self._connection or self._reconnect())
         except BaseException:
             with suppress(psycopg.Error):
-                connection.abandon()
+                if self._connection:
+                    self._connection.abandon()
             raise
+        finally:
+            self._due = math.inf
 
     def _begin(self, connection: PostgresConnection, number: int, began: float, tries: int) -> None:
         # One that freezes in mid-write is cut off. One on a slow line gets longer each time.

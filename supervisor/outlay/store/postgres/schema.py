@@ -119,10 +119,13 @@ def enter(connection: PostgresConnection, *, is_stated: bool) -> str:
     return name
 
 
-def migrate(connection: PostgresConnection, name: str, journal: str) -> str:
-    """Returns the journal's id."""
+def migrate(connection: PostgresConnection, name: str, journal: str, silence: float) -> str:
+    """Returns the journal's id. If this process freezes for `silence` seconds, it is cut off."""
     if _format(connection) != len(schema.MIGRATIONS):
         connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        connection.execute(
+            "SET LOCAL idle_in_transaction_session_timeout = ?", (round(1_000 * silence),)
+        )
         connection.execute(f"SELECT {LOCK.replace('current_schema()', '?')}", (name,))
         if (version := _format(connection)) is None:  # Or another has made it meanwhile.
             version = _found(connection, name, journal)

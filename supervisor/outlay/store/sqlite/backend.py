@@ -11,7 +11,7 @@ from outlay.store.sqlite.locks import Locks
 
 
 class Sqlite:
-    is_shared = False
+    is_shared, lease = False, 0.0
 
     def __init__(self, path: Path | None, *, brief: bool) -> None:
         self.path, self.name, self._brief = path, str(path or ":memory:"), brief

@@ -21,6 +21,9 @@ class SqliteDriver:
     def open(self, on_lost: Callable[[str], None]) -> None:
         self._connection = connect(self._path, brief=self._brief)
 
+    def drop_if_silent(self) -> None:
+        pass
+
     def give_up(self) -> None:
         pass
 
