@@ -80,7 +80,8 @@ def outlay(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(workspace)
     monkeypatch.setattr(sys, "path", list(sys.path))
     # The command quietens the library's logs, which other tests read.
-    monkeypatch.setattr("outlay.cli.driver.quiet_logs", lambda: None)
+    for module in ("driver", "execution"):
+        monkeypatch.setattr(f"outlay.cli.{module}.quiet_logs", lambda: None)
     with ExitStack() as stack:
         stack.callback(gc.set_threshold, *gc.get_threshold())
         yield Command(workspace, monkeypatch, capfd, stack)

@@ -5,6 +5,9 @@ import shutil
 
 import pytest
 
+EXAMPLES = int(os.environ.get("MONEY_EXAMPLES", 40))
+"""For each property of the ledger."""
+
 
 def require(program):
     """The program's path. A user's machine may lack it, but CI may not."""

@@ -1,6 +1,8 @@
 """Assembles the ASGI application."""
 
+import functools
 from pathlib import Path
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.convertors import PathConvertor, register_url_convertor
@@ -41,10 +43,9 @@ def create_app(
     `await app.state.finish_calls()` lets tenants' calls of the Messages API end, and takes no more.
     """
     service = Service(supervisor, Workspaces(Path(workspaces)), max_budget)
-    described = openapi.document(OPERATIONS)
 
     async def describe(request: Request) -> Response:
-        return as_json(described | {"servers": [{"url": request.scope.get("root_path") or "/"}]})
+        return as_json(_described() | {"servers": [{"url": request.scope.get("root_path") or "/"}]})
 
     paths = dict.fromkeys(operation.path for operation in OPERATIONS)
     routes = [*(_route(service, path) for path in paths), Route("/openapi.json", describe)]
@@ -55,6 +56,11 @@ def create_app(
     app.state.close_streams = service.streams.close
     app.state.finish_calls = calls.finish
     return app
+
+
+@functools.cache
+def _described() -> dict[str, Any]:
+    return openapi.document(OPERATIONS)
 
 
 def _route(service: Service, path: str) -> Route:

@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from outlay.money.ledger import RUN, Ledger, LedgerError
 from outlay_protocol.budget import NOTHING, Amount
+from support.programs import EXAMPLES
 
 LIMIT = Amount(1_000, 1_000, 100, 100)
 amounts = st.builds(Amount, *(st.integers(0, part // 2) for part in LIMIT.parts()))
@@ -20,7 +21,7 @@ def books(ledger):
 
 
 @seed(2026)
-@settings(max_examples=150, stateful_step_count=60, deadline=None, database=None)
+@settings(max_examples=EXAMPLES, stateful_step_count=60, deadline=None, database=None)
 class AnyOrder(RuleBasedStateMachine):
     """Spending is tallied here too, so that the ledger isn't checked against itself alone."""
 

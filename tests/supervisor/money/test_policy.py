@@ -11,6 +11,7 @@ from outlay.money.policy import Appetite, Purse
 from outlay.money.prices import Usage, tariff
 from outlay.money.quote import Quote
 from outlay_protocol.budget import NOTHING, Amount
+from support.programs import EXAMPLES
 
 TARIFFS = [
     *map(tariff, ["claude-sonnet-5-6", "claude-haiku-5-5", "claude-opus-5-6"]),
@@ -26,7 +27,7 @@ fractions = st.sampled_from([0, 0, 0.01, 0.3, 0.9, 1])
 
 
 def seeded(test):
-    return seed(2026)(settings(database=None, deadline=None, max_examples=300)(test))
+    return seed(2026)(settings(database=None, deadline=None, max_examples=2 * EXAMPLES)(test))
 
 
 @st.composite

@@ -10,7 +10,7 @@ from outlay import Budget, UsageError, events
 from outlay.money import caps
 from outlay.service.public_text import public, public_text
 from outlay.testing import Reply, ScriptedModel, call
-from support.service_rig import reaches, refusal, serving, start
+from support.service_rig import history, reaches, refusal, serving, start
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +95,12 @@ async def test_a_result_has_no_hints_for_the_terminal(tmp_path):
         view = (await site.acme.get(f"/runs/{run_id}/view")).text
         assert "ANTHROPIC" not in json.dumps(run) + view
         assert "ANTHROPIC_API_KEY" in (await site.supervisor.journal.result(run_id)).error
+
+
+async def test_nor_has_the_text_that_was_streamed(tmp_path):
+    async with serving(ScriptedModel([Reply(status=401, delay=0.2)]), tmp_path) as site:
+        told = str(await history(site.acme, await start(site.acme), text=True))
+    assert ("tell the server's operator" in told, "ANTHROPIC" in told) == (True, False)
 
 
 async def test_no_event_names_the_models_address_and_a_list_has_only_the_start_of_a_task(tmp_path):

@@ -36,6 +36,7 @@ from support.warm_server import WarmServer
 pytestmark = pytest.mark.slow
 
 LEASE = "&lease=1"
+UNUSED = "http://127.0.0.1:9/never-posted-to"
 OWN_PID = "SELECT pg_backend_pid()"
 
 
@@ -103,10 +104,11 @@ async def test_with_the_database_away_runs_wait_and_then_go_on(tmp_path):
     assert (kinds[-1], "run_resumed" in kinds, model.calls) == ("run_ended", False, 2)
 
 
-async def test_a_cancel_or_a_shutdown_does_not_wait_for_the_database(url, line):
+async def test_a_cancel_or_a_shutdown_does_not_wait_for_the_database(url, line, monkeypatch):
+    monkeypatch.setattr("outlay.notifications.outbox.Outbox.add", (posts := []).append)
     model = ScriptedModel(lambda request: Reply(fault="stall"))
     with anyio.fail_after(30):
-        async with supervising(model, journal=line.url, drain=0) as supervisor:
+        async with supervising(model, journal=line.url, drain=0, notify=UNUSED) as supervisor:
             cancelled, left = [await supervisor.start("Do it.") for _ in range(2)]
             await until(lambda: len(model.requests) == 2)
             line.cut()
@@ -116,6 +118,7 @@ async def test_a_cancel_or_a_shutdown_does_not_wait_for_the_database(url, line):
             assert (await supervisor.journal.record(cancelled.id)).status == "cancelled"
             line.cut()
     assert ended(await left.result()) == ("parked", "shutdown")
+    assert not posts  # Neither ending was on record as it happened.
 
 
 async def test_a_replica_that_is_cut_off_loses_its_run_and_can_do_no_more(url, line):
