@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 
 from outlay.concurrency import task_group
-from outlay.errors import JournalError, RunLost
+from outlay.errors import JournalAway, JournalError, RunLost
 from outlay.store import following
 from outlay.store.absence import never
 from outlay.store.database import Database
@@ -147,6 +147,8 @@ class Leases:
                 await self._database.write(self._look_for_the_dead)
                 if self._burial_is_due:
                     await self._database.write(self._bury)
+            except JournalAway:
+                pass  # That has been said.
             except JournalError as error:
                 if last_problem != (last_problem := str(error)):
                     _log.error("The lease can't be renewed: %s", error)
