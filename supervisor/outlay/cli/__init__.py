@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import sys
 
 import click
@@ -10,6 +11,8 @@ import click
 from outlay.cli import people, records, report, runs, serve, tenants, usage, worker
 from outlay_protocol.errors import OutlayError, UsageError
 from outlay_protocol.text import one_line, printable
+
+_A_PASSWORD = re.compile(r"(\w://[^\s/:@\[]*:(?!\d+(?![\w@])|PASSWORD@|PORT\b)|password=)[^\s@]+")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -48,5 +51,6 @@ def main() -> None:
 
 
 def _fail(message: str, code: int) -> int:
+    message = _A_PASSWORD.sub(r"\1***", message)  # A URL may have been given in the wrong place.
     click.echo(f"outlay: {printable(one_line(message, 1_000))}", err=True)
     return code

@@ -36,7 +36,10 @@ class Redactor:
         self.learn([os.environ.get("OUTLAY_WEBHOOK_URL", "").strip()], in_pieces=False)
         # Even if this process doesn't use that journal.
         journal = os.environ.get("OUTLAY_JOURNAL", "").strip()
-        self.learn_login(journal, [unquote(word) for word in _PASSWORD.findall(journal)])
+        passwords = [unquote(word) for word in _PASSWORD.findall(journal)]
+        if journal.startswith("postgres") and not passwords:
+            passwords = [*filter(None, [os.environ.get("PGPASSWORD")])]
+        self.learn_login(journal, passwords)
 
     def learn(self, keys: Iterable[object], *, in_pieces: bool = True) -> None:
         """Not `in_pieces` for a URL, whose start is that of many a harmless one."""

@@ -25,29 +25,33 @@ async def cancel(journal: Journal, run_id: str, worker: str | None = None) -> No
         raise Conflict(f"Run {run_id} has ended already ({record.status}).", run_id)
     if worker is not None:
         check_command(Cancel(worker), (await journal.state(run_id)).unfinished)
-    async with journal.new_owner() as owner:
-        with anyio.CancelScope(shield=True):
-            while not await journal.mail.send_to_owner(run_id, Cancel(worker)):
-                try:
-                    tenure = await journal.claim(run_id, owner, to_run=False)
-                except Conflict:  # Another has just taken it up.
-                    continue
-                await _cancel_idle(journal, await journal.state(run_id), tenure, worker)
-                await journal.release(run_id, owner, tenure)
-                break
+    while not await journal.mail.send_to_owner(run_id, Cancel(worker)):
+        if await _cancel_if_idle(journal, run_id, worker):
+            return
 
 
 async def cancel_for_sure(journal: Journal, run_id: str, worker: str | None = None) -> None:
-    """As `cancel`, but if the run's owner has died, wait for its lease to lapse, and then act."""
+    """As `cancel`, but if the run's owner stops or turns out to be dead before it hears, act."""
     await cancel(journal, run_id, worker)
-    while journal.is_shared and (letters := await journal.mail.copies_of(run_id, Cancel(worker))):
-        record = await journal.record(run_id)
-        if record.status not in UNDER_WAY:
-            if record.status in _UNFINISHED and not record.service:  # Nobody will take it up.
-                await cancel(journal, run_id, worker)
-                await anyio.amap(journal.mail.discard, letters)
-            return
-        await anyio.sleep(_LOOK_AGAIN_SECONDS)
+    with anyio.move_on_after(_DELIVERY_SECONDS + 2 * journal.lease):
+        while letters := await journal.mail.copies_of(run_id, Cancel(worker)):
+            if (status := (await journal.record(run_id)).status) not in UNDER_WAY:
+                if status in _UNFINISHED and await _cancel_if_idle(journal, run_id, worker):
+                    await anyio.amap(journal.mail.discard, letters)
+                return
+            await anyio.sleep(_LOOK_AGAIN_SECONDS)
+
+
+async def _cancel_if_idle(journal: Journal, run_id: str, worker: str | None) -> bool:
+    async with journal.new_owner() as owner:
+        with anyio.CancelScope(shield=True):
+            try:
+                tenure = await journal.claim(run_id, owner, to_run=False)
+            except Conflict:  # Another has just taken it up.
+                return False
+            await _cancel_idle(journal, await journal.state(run_id), tenure, worker)
+            await journal.release(run_id, owner, tenure)
+    return True
 
 
 async def _cancel_idle(

@@ -15,6 +15,7 @@ _SETTINGS = re.compile(
 )
 # A Path drops one of the slashes.
 _MISTAKEN = re.compile(r"://|^\W*postgres(ql)?(\+\w+)?:|^[^/]+:[^/]*@", re.IGNORECASE)
+_A_FILE = re.compile(r"(?!.*(://|postgres(ql)?:/|password *=)).*\.(db|sqlite3?)", re.IGNORECASE)
 
 
 def as_typed(text: str) -> str:
@@ -24,6 +25,8 @@ def as_typed(text: str) -> str:
 
 def is_server(where: str | Path) -> bool:
     text = str(where).strip()
+    if _A_FILE.fullmatch(text):
+        return False
     if SCHEME.match(text) or _SETTINGS.search(text):
         return True
     if _MISTAKEN.search(text):

@@ -24,7 +24,7 @@ from outlay.store.following import Follower
 from outlay.store.mail import Mail
 from outlay.store.owners import Tenure, disown
 from outlay.store.pages import PAGE_EVENTS, PageReader, damaged, intact
-from outlay.store.records import RESUMABLE, UNDER_WAY, Records, RunRecord
+from outlay.store.records import RESUMABLE, UNDER_WAY, Records, RunRecord, as_of_now
 from outlay.store.run_log import Entry, RunLog, insert_events
 from outlay.store.signals import Signals
 from outlay.store.sql import Connection, T
@@ -275,7 +275,7 @@ class Journal:
             self._owners.bury_dead(connection)
             row = connection.execute(
                 f"SELECT owner, tenant, {RESUMABLE} FROM runs WHERE id = :run",
-                {"run": run_id, "now": time.time()},
+                as_of_now() | {"run": run_id},
             ).fetchone()
             if not row:
                 raise _unknown(run_id)

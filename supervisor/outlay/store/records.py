@@ -8,13 +8,18 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
+from outlay.spec.commands import Cancel
 from outlay.store.owners import Owners
 from outlay.store.sql import Connection
 from outlay_protocol.budget import NANO
 from outlay_protocol.errors import UsageError
 from outlay_protocol.result import Status, StopReason
 
-_ANSWERED = "id IN (SELECT run FROM approvals WHERE decided = 1 OR expires <= :now)"
+_ANSWERED = (
+    "id IN (SELECT run FROM approvals WHERE decided = 1 OR expires <= :now"
+    " UNION ALL SELECT run FROM inbox WHERE command = :cancel)"
+)
+_CANCEL = msgspec.json.encode(Cancel())
 # Once it has its answer, a service's run waits only for that service to have room.
 _STANDING = (
     f"CASE WHEN status = 'waiting' AND service IS NOT NULL AND {_ANSWERED}"
@@ -52,6 +57,11 @@ class RunRecord(msgspec.Struct, frozen=True):
     service: str | None
     unconfirmed_usd: float | None
     """The part of `spent_usd` that is a worst case, once the run has a result."""
+
+
+def as_of_now() -> dict[str, object]:
+    """The values that `RESUMABLE` needs."""
+    return {"now": time.time(), "cancel": _CANCEL}
 
 
 class Records:
@@ -102,7 +112,7 @@ class Records:
 
         def select(connection: Connection) -> list[tuple[str, RunRecord]]:
             query = f"SELECT {_COLUMNS} FROM runs WHERE {condition}"
-            rows = connection.execute(query, values | {"now": time.time(), "longest": longest})
+            rows = connection.execute(query, values | as_of_now() | {"longest": longest})
             return [(key, self._record(longest_task, *row)) for key, *row in rows]
 
         return await self._owners.after_burying(select)

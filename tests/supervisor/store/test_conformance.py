@@ -199,6 +199,19 @@ async def test_only_the_first_decision_counts_and_a_cancel_reaches_the_owner(whe
         )
 
 
+async def test_a_cancel_that_came_as_a_run_stopped_to_wait_is_carried_out(where):
+    send, sent = recorded("send", "irreversible")
+    async with supervising(
+        ScriptedModel([call("send", text="hi")]), [send], journal=where, name="shop"
+    ) as supervisor:
+        run_id = (await supervisor.run("Do it.")).run_id
+        await supervisor.journal.mail.send(run_id, Cancel())
+        with anyio.fail_after(20):
+            while (await supervisor.journal.record(run_id)).status != "cancelled":
+                await anyio.sleep(0.02)
+    assert not sent
+
+
 @pytest.mark.parametrize("seed", range(3))
 async def test_the_books_agree_with_a_model_of_them(where, seed):
     dice, cap, spent, held = random.Random(seed), NANO, 0, {}

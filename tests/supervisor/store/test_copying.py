@@ -112,7 +112,7 @@ async def test_spend_counts_once_however_files_grow_and_are_pruned(seed, url, tm
             if runs[path]:
                 prune(path, *dice.sample(runs[path], dice.randint(0, len(runs[path]))))
             runs[path] += [await work_in(path, model) for _ in range(dice.randint(1, 2))]
-            assert (await new.copy_from(path)).notes == []
+            await new.copy_from(path)
             assert (await new.tenants.get("default")).spent_usd == pytest.approx(model.usd)
 
 
@@ -128,6 +128,24 @@ async def test_files_that_began_as_one_add_up(url, tmp_path):
             assert (await new.copy_from(path)).notes == []
         assert (await new.tenants.get("default")).spent_usd == pytest.approx(model.usd)
         assert len(await new.runs()) == 7
+
+
+async def test_a_run_that_went_on_in_two_files_costs_what_both_spent(url, tmp_path):
+    model, a, b = scripted(), tmp_path / "a.db", tmp_path / "b.db"
+    run_id = await work_in(a, model, task="Ask.")
+    shutil.copy(a, b)
+    for path in (a, b):
+        async with supervising(model, [SEND], journal=path) as supervisor:
+            await supervisor.decide(f"{run_id}-1", Decision(True))
+            await supervisor.resume(run_id)
+    await work_in(a, model)
+    prune(b, *[await work_in(b, model) for _ in range(2)])
+    async with Journal(url) as new:
+        assert (await new.copy_from(a)).notes == []
+        assert "another way" in (await new.copy_from(b)).notes[-1]
+        for path in (a, b):
+            assert (await new.tenants.get("default")).spent_usd == pytest.approx(model.usd)
+            await new.copy_from(path)
 
 
 async def test_a_damaged_run_is_named_and_the_others_are_copied(url, tmp_path):

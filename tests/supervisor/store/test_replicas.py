@@ -216,6 +216,17 @@ def test_the_password_reaches_no_tool_event_or_output(password, postgres, url, o
     assert not any(secret in f"{ran}{shown}{sent}" for secret in (password, encoded))
 
 
+@pytest.mark.parametrize("command", [["runs"], ["show"], ["copy-journal", "a.db"]])
+def test_a_url_in_the_wrong_place_is_not_quoted_with_its_password(command, outlay):
+    ran = outlay(*command, "postgresql://me:secret@127.0.0.1:1/db")
+    assert (ran.code, "me:***@" in ran.err, "secret" in ran.err) == (2, True, False)
+
+
+@pytest.mark.parametrize("name", ["user=alice/j.db", "12:00@eu.db", "postgres:old.sqlite"])
+def test_an_odd_files_name_is_still_a_files(name):
+    assert Journal(name).path.name == name.rpartition("/")[2]
+
+
 def test_a_journal_that_is_not_in_use_keeps_its_password_too(monkeypatch):
     monkeypatch.setenv("OUTLAY_JOURNAL", "postgresql://me:bin@db:5432/outlay")
     environment = worker_environment(Redactor())

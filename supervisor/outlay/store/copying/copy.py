@@ -15,7 +15,7 @@ from outlay.store.copying.source import duplicate_of
 from outlay_protocol.errors import UsageError
 
 _LOOK_AGAIN_SECONDS = 0.2
-_TWICE = "This file has runs in common with another, and some of their spend may now count twice."
+_TWICE = "Pruned runs' spend was added in full. Any of it that was copied before now counts twice."
 
 
 @dataclass
@@ -78,16 +78,20 @@ class _Copy:
         if workspace := run.workspace:
             await self._add_snapshots(workspace, run_id)
         added, note = await self._target.database.write(lambda c: runs.add(c, run, version))
+        if added and version and workspace:
+            await self._add_snapshots(workspace, run_id, afresh=True)
         self.copied.runs += added
         self.copied.notes += [note] if note else []
 
-    async def _add_snapshots(self, workspace: str, run_id: str) -> None:
+    async def _add_snapshots(self, workspace: str, run_id: str, *, afresh: bool = False) -> None:
         target = self._target
         if is_first := workspace not in self._workspaces:
             await target.database.write(lambda c: target.note_workspace(c, workspace))
             self._workspaces.add(workspace)
         old, new = (each.snapshots.of(workspace, run_id) for each in (self._source, target))
         try:
+            for stale in (new.busy, new.seen) if afresh else ():  # Of a crash that is now past.
+                stale.unlink(missing_ok=True)
             await anyio.to_thread.run_sync(new.copy_from, old, is_first)
         except OSError as error:
             raise JournalError(f"Run {run_id}'s snapshots can't be copied ({error}).") from error

@@ -1,15 +1,12 @@
 """Copies one run, with its events, approvals and letters."""
 
+import hashlib
 from typing import Any, NamedTuple
 
 import msgspec
 
 from outlay.store.sql import Connection
 
-_VERSION = (
-    "coalesce((SELECT max(seq) FROM events WHERE run = runs.id), 0)"
-    " || ' ' || (SELECT count(*) FROM inbox WHERE run = runs.id)"
-)
 _COLUMNS = {
     "runs": "id, tenant, idempotency_key, task, created, updated, status, stop_reason,"
     " limit_nano_usd, spent_nano_usd, service, result",
@@ -31,6 +28,7 @@ class _Start(msgspec.Struct):
 class Run(NamedTuple):
     id: str
     version: str
+    extends_its_copy: bool
     rows: dict[str, list[tuple[Any, ...]]]
 
     @property
@@ -53,24 +51,26 @@ def read_copied(connection: Connection) -> dict[str, str]:
 
 def read(connection: Connection, run: str, copied: str | None) -> Run | None:
     """None if it is as it was when it was copied."""
-    (version,) = connection.execute(f"SELECT {_VERSION} FROM runs WHERE id = ?", (run,)).fetchone()
-    if version == copied:
+    if (version := _version(connection, run)) == copied:
         return None
+    seq, digest, _ = (copied or version).split()
     rows = {}
     for table, columns in _COLUMNS.items():
         plain, _, blob = columns.rpartition(" ")
         query = f"SELECT {plain} CAST({blob} AS BLOB) FROM {table}"
         query += f" WHERE {'id' if table == 'runs' else 'run'} = ? ORDER BY rowid"
         rows[table] = connection.execute(query, (run,)).fetchall()
-    return Run(run, version, rows)
+    return Run(run, version, _digest(connection, run, int(seq)) == digest, rows)
 
 
 def add(connection: Connection, run: Run, copied: str | None) -> tuple[bool, str | None]:
     """Whether it was added, and a note."""
-    query = f"SELECT {_VERSION}, owner FROM runs WHERE id = ?"
-    there = connection.execute(query, (run.id,)).fetchone()
-    if there and (there != (copied, None) or _seq(run.version) < _seq(there[0])):
-        return False, f"Run {run.id} has gone further in Postgres, and stays as it is there."
+    for (owner,) in connection.execute("SELECT owner FROM runs WHERE id = ?", (run.id,)):
+        if owner or not run.extends_its_copy or _version(connection, run.id) != copied:
+            return (
+                False,
+                f"Run {run.id} has gone another way in Postgres, and stays as it is there.",
+            )
     connection.execute("DELETE FROM runs WHERE id = ?", (run.id,))
     (_, tenant, key, *rest), note = run.rows["runs"][0], None
     query = "SELECT id FROM runs WHERE tenant = ? AND idempotency_key = ?"
@@ -87,5 +87,14 @@ def add(connection: Connection, run: Run, copied: str | None) -> tuple[bool, str
     return True, note
 
 
-def _seq(version: str) -> int:
-    return int(version.split()[0])
+def _version(connection: Connection, run: str) -> str:
+    query = "SELECT coalesce(max(seq), 0), (SELECT count(*) FROM inbox WHERE run = ?) FROM events"
+    seq, letters = connection.execute(f"{query} WHERE run = ?", (run, run)).fetchone()
+    return f"{seq} {_digest(connection, run, seq)} {letters}"
+
+
+def _digest(connection: Connection, run: str, seq: int) -> str:
+    """An event has its time in it, so it stands for the history that led to it."""
+    query = "SELECT CAST(body AS BLOB) FROM events WHERE run = ? AND seq = ?"
+    bodies = [body for (body,) in connection.execute(query, (run, seq))]
+    return hashlib.sha256(b"".join(bodies)).hexdigest()[:16]

@@ -61,9 +61,9 @@ _ADDITIONS = {
         "CREATE TABLE workspaces (digest text PRIMARY KEY, path text NOT NULL)",
         "CREATE TABLE copied (run text PRIMARY KEY, version text NOT NULL)",
         """CREATE TABLE copied_spend (
-            file text, run text, tenant text, day text, kind text, model text,
+            copy text, stretch text, tenant text, day text, kind text, model text,
             nano_usd bigint NOT NULL, unconfirmed bigint NOT NULL,
-            PRIMARY KEY (file, run, tenant, day, kind, model)
+            PRIMARY KEY (copy, stretch, tenant, day, kind, model)
         )""",
         """CREATE FUNCTION require(met boolean, which integer) RETURNS void LANGUAGE plpgsql AS $$
         BEGIN
