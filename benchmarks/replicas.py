@@ -31,6 +31,7 @@ from outlay.testing.server import serving
 REPLICAS = 3
 LONGEST_TAKEOVER = 30.0
 _PATIENCE_SECONDS = 600
+_ANYONE = ""
 _NOTICING_SECONDS = 1.0
 """For this long, requests still go to a replica that is down, as a load balancer's would."""
 
@@ -89,7 +90,7 @@ class Replicas(Load):
 
     async def _answer(self, path: str, content: bytes) -> wire.Response:
         _, caller, path = path.split("/", 2)
-        if strike := self._due.pop(caller, None):
+        if strike := self._due.pop(caller, None) or self._due.pop(_ANYONE, None):
             strike()
         return await super()._answer(f"/{path}", content)
 
@@ -103,27 +104,29 @@ class Replicas(Load):
         await anyio.sleep(self.stop - _NOTICING_SECONDS)
         self._replicas[1].process.send_signal(signal.SIGCONT)
         self._down.clear()
-        self._let_in = 1.0
+        self._let_in = 0.9
         await self._until_more_have_ended()
-        await anyio.to_thread.run_sync(postgres.stop)
-        self._struck["the outage"] = time.time()
+        self._let_in = 1.0
+        await self._in_mid_call(_ANYONE, "the outage", postgres.stop)
         await anyio.sleep(self.outage)
-        if self.endings.total() == self.runs:
-            self.faults.append("The outage met no run")
         await anyio.to_thread.run_sync(postgres.start)
 
     async def _signal(self, replica: int, number: int, what: str) -> None:
-        def strike() -> None:
-            self._struck[what] = time.time()
-            self._replicas[replica].process.send_signal(number)
-
+        process = self._replicas[replica].process
         await self._until_more_have_ended()
-        self._due[f"replica-{replica}"] = strike
+        await self._in_mid_call(f"replica-{replica}", what, lambda: process.send_signal(number))
+        await anyio.sleep(_NOTICING_SECONDS)
+        self._down.add(replica)
+
+    async def _in_mid_call(self, caller: str, what: str, fault: Callable[[], None]) -> None:
+        def strike() -> None:
+            fault()
+            self._struck[what] = time.time()
+
+        self._due[caller] = strike
         with anyio.fail_after(_PATIENCE_SECONDS):
             while what not in self._struck:
                 await anyio.sleep(0.02)
-        await anyio.sleep(_NOTICING_SECONDS)
-        self._down.add(replica)
 
     async def _until_more_have_ended(self) -> None:
         enough = self.endings.total() + self.runs // 30

@@ -11,6 +11,7 @@ from benchmarks.postgres import Postgres
 
 from outlay import Budget, Journal, JournalError, tool
 from outlay.runtime.batch import Batch
+from outlay.store.following import news_of
 from outlay.store.postgres.schema import LOCK
 from outlay.testing import Reply, ScriptedModel, call
 from support.command import wait_until
@@ -62,7 +63,7 @@ async def test_with_the_database_away_runs_wait_and_then_go_on(tmp_path):
 
     model = ScriptedModel([call("gate"), "Done."])
     with Postgres(fsync=False) as postgres:
-        options = {"journal": f"{postgres.url}?lease=2", "tools": [gate]}
+        options = {"journal": f"{postgres.url}?lease=4", "tools": [gate]}
         async with (
             serving(model, tmp_path, **options) as one,
             serving(model, tmp_path, **options) as other,
@@ -71,6 +72,7 @@ async def test_with_the_database_away_runs_wait_and_then_go_on(tmp_path):
             run_id = await start(one.acme)
             following = group.start_soon(history, other.acme, run_id)
             await reached.wait()
+            await until(lambda: other.supervisor.journal.signals._hearers.get(news_of(run_id)))
             await anyio.to_thread.run_sync(postgres.stop)
             go_on.set()
             await until(lambda: all(s.supervisor.journal.absence.cause for s in (one, other)))
@@ -79,7 +81,7 @@ async def test_with_the_database_away_runs_wait_and_then_go_on(tmp_path):
                 assert (answer.status_code, "database" in answer.text) == (503, True)
                 assert "127.0.0.1" not in answer.text
             elapsed = (run := one.supervisor.running(run_id)).elapsed
-            await anyio.sleep(2.2)  # Every lease lapses.
+            await anyio.sleep(4.2)  # Every lease lapses.
             assert (model.calls, run.elapsed) == (1, pytest.approx(elapsed, abs=0.5))
             await anyio.to_thread.run_sync(postgres.start)
             assert (await run.result()).answer == "Done."

@@ -27,7 +27,7 @@ from support.rig import job, recorded, supervising, until
 
 pytestmark = pytest.mark.slow
 
-LEASE = "&lease=1"
+LEASE = "&lease=2"
 
 
 async def test_a_replica_that_is_cut_off_loses_its_run_and_can_do_no_more(url, line):
