@@ -45,10 +45,6 @@ class Postgres:
             self.stop()
         shutil.rmtree(self._folder)
 
-    @property
-    def pid(self) -> int:
-        return int((self._folder / "data/postmaster.pid").read_text().split()[0])
-
     def start(self) -> None:
         options = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync={self._fsync}"
         self._run("pg_ctl", "start", "--wait", "--log=log", f"--options={options}")

@@ -1,7 +1,7 @@
 """A task group whose errors can be caught by type, and a way into the event loop from a thread."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -20,6 +20,13 @@ async def task_group() -> AsyncIterator[TaskGroup]:
         if any(type(error) is not type(first) for error in errors.exceptions):
             raise
         raise first from first.__cause__
+
+
+async def group_in(stack: AsyncExitStack) -> TaskGroup:
+    """A task group whose tasks are cancelled when `stack` closes."""
+    group = await stack.enter_async_context(task_group())
+    stack.callback(group.cancel_scope.cancel)
+    return group
 
 
 def into_this_loop() -> Callable[..., None]:

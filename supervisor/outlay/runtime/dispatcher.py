@@ -235,9 +235,8 @@ class Dispatcher(anyio.AsyncContextManagerMixin):
                 if run and run._controls.hears(command) and not run._recorder.log.failure:
                     run._controls.obey(command)
                     await run._recorder.commit()
-                    if (
-                        command != Cancel()
-                    ):  # That goes with the run's end, or a crash could lose it.
+                    # A cancel goes with the run's end, or a crash could lose it.
+                    if command != Cancel():
                         await self.journal.mail.discard(letter)
 
     async def _resume(self, record: RunRecord) -> None:

@@ -10,7 +10,7 @@ import anyio.to_thread
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from outlay.concurrency import task_group
+from outlay.concurrency import group_in
 from outlay.pool.pool import ProcessSource
 from outlay.proxy.loopback import Loopback
 from outlay.runtime.workforce import Workforce, until_ready
@@ -63,9 +63,7 @@ async def notifier(stack: AsyncExitStack, url: str | None, journal: Journal) -> 
 
 
 async def proxy(stack: AsyncExitStack, gateway: "Gateway", journal: Journal) -> Loopback:
-    group = await stack.enter_async_context(task_group())
-    stack.callback(group.cancel_scope.cancel)
-    return Loopback(gateway, journal.redactor, group)
+    return Loopback(gateway, journal.redactor, await group_in(stack))
 
 
 async def mcp_tools(

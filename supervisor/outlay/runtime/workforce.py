@@ -4,11 +4,9 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Literal
 
-from anyio.abc import TaskGroup
-
 from outlay.cluster import require_nats
 from outlay.cluster.address import Nats
-from outlay.concurrency import task_group
+from outlay.concurrency import group_in
 from outlay.pool import toolset
 from outlay.pool.link import WorkerUnavailable
 from outlay.pool.pool import Pool, ProcessSource
@@ -58,7 +56,7 @@ class Workforce:
 
             cluster = join(self.nats, self.specs, self.size, journal)
             return await stack.enter_async_context(cluster)
-        group = await _group_in(stack)
+        group = await group_in(stack)
         if self._isolation == "task":
             return Tasks(self.tools, self.size, group), None
         sources = [spec.source for spec in self.specs if spec.source and not spec.host]
@@ -70,13 +68,7 @@ class Workforce:
 
     async def without_hosts(self, stack: AsyncExitStack) -> ProcessSource | None:
         """For a worker whose tools all run in the supervisor, so that it waits for no host."""
-        return Tasks({}, self.size, await _group_in(stack)) if self.nats else None
-
-
-async def _group_in(stack: AsyncExitStack) -> TaskGroup:
-    group = await stack.enter_async_context(task_group())
-    stack.callback(group.cancel_scope.cancel)
-    return group
+        return Tasks({}, self.size, await group_in(stack)) if self.nats else None
 
 
 async def until_ready(processes: ProcessSource) -> None:

@@ -17,8 +17,8 @@ from outlay_workers.files.beneath import FILE, folder_at
 from outlay_workers.files.credentials import starts_as_a_key
 
 LARGEST_FILE = 4 * 2**20
-_DRAFT, _LONGEST_WAIT = ".outlay-{}.tmp", 5.0
 """The most bytes in a file that is changed. Both of its versions go to the supervisor."""
+_DRAFT, _LONGEST_WAIT = ".outlay-{}.tmp", 5.0
 
 
 class Unsupported(ToolError):
