@@ -34,17 +34,15 @@ WorkerEnd = Mailbox[FromWorker, ToWorker]
 
 
 class StreamMailbox(Generic[Outgoing, Incoming]):
-    """Frames over a byte stream, whose own buffer is the bound."""
+    """Frames over a byte stream, whose own buffer is the bound. It must not mix two sends."""
 
     def __init__(self, stream: ByteStream, incoming: Any) -> None:
         self._stream = stream
         self._reader: FrameReader[Incoming] = FrameReader(incoming)
-        self._sending = anyio.Lock(fast_acquire=True)
 
     async def send(self, message: Outgoing) -> None:
         try:
-            async with self._sending:
-                await self._stream.send(frame(message))
+            await self._stream.send(frame(message))
         except _GONE as error:
             raise Disconnected from error
 

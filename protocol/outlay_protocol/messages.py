@@ -1,17 +1,16 @@
 """The messages between a supervisor and a process that runs tools for its workers.
 
-    process                     supervisor
-    Ready          ->                          once, when its tools are loaded
-                   <-   Assign
-    Think          ->                          the supervisor calls the model
-                   <-   Act(calls)
-    Begin(intents) ->                          for each batch of calls, once they are validated
-                   <-   Proceed(call_ids)      those that may run, now on record as started
-    Finished       ->                          for each of those
-    Think          ->                          and so on
-                   <-   Dismiss                in place of Act or Proceed: await the next Assign
+    supervisor                  process
+                       <-   Ready           once, when its tools are loaded
+    Assign             ->
+                       <-   Ready
+    Prepare(calls)     ->                   a batch of the calls that the model has made
+                       <-   Prepared        each validated and described, with no effect
+    Proceed(call_ids)  ->                   those that may run, now on record as started
+                       <-   Finished        for each of those
+    Dismiss            ->                   await the next Assign
 
-`Halt` may come at any moment, and asks the process to drop what it is doing and exit.
+After its first message, a process only answers. Once cut off, it drops what it is doing and exits.
 Arguments and results travel as JSON text, because msgpack can't carry every JSON number.
 """
 
@@ -21,7 +20,7 @@ import msgspec
 
 from outlay_protocol.attachments import Attachment
 
-VERSION = 3
+VERSION = 4
 
 Effect = Literal["read", "write", "irreversible"]
 Confinement = Literal["sandboxed", "unsandboxed", "no_sandbox"]
@@ -97,10 +96,6 @@ class Call(msgspec.Struct, frozen=True):
     id: str
     tool: str
     arguments: str
-    parallel: bool = False
-    """It may run alongside its neighbours that say the same."""
-    host: bool = False
-    """The supervisor validates it and runs it."""
     key: str = ""
     """Unlike `id`, no other call of any run has it."""
 
@@ -133,11 +128,7 @@ class Ready(Message, frozen=True):
     error: str | None = None
 
 
-class Think(Message, frozen=True):
-    pass
-
-
-class Begin(Message, frozen=True):
+class Prepared(Message, frozen=True):
     intents: list[Intent]
 
 
@@ -161,7 +152,7 @@ class Assign(Message, frozen=True):
     caller: Caller = Caller()
 
 
-class Act(Message, frozen=True):
+class Prepare(Message, frozen=True):
     calls: list[Call]
 
 
@@ -176,6 +167,7 @@ class Warrant(msgspec.Struct, frozen=True):
 
 class Proceed(Message, frozen=True):
     call_ids: list[str]
+    """They run side by side."""
     shields: Shields | None = None
     """Given once the workspace has been snapshotted for this call."""
     endpoints: dict[str, Endpoint] = {}
@@ -187,9 +179,12 @@ class Dismiss(Message, frozen=True):
     pass
 
 
-class Halt(Message, frozen=True):
-    pass
+FromWorker = Ready | Prepared | Finished
+ToWorker = Assign | Prepare | Proceed | Dismiss
 
 
-FromWorker = Ready | Think | Begin | Finished
-ToWorker = Assign | Act | Proceed | Dismiss | Halt
+def answers_to(order: ToWorker) -> int:
+    """A process that owes none is at rest, and may be dismissed."""
+    return (
+        len(order.call_ids) if isinstance(order, Proceed) else int(not isinstance(order, Dismiss))
+    )

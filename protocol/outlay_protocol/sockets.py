@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 
 import anyio
 from anyio.abc import ByteStream, UNIXSocketStream
@@ -16,53 +17,77 @@ def on_asyncio() -> bool:
 
 async def stream_over(connected: socket.socket) -> ByteStream:
     if on_asyncio():
-        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
-        transport, protocol = await loop.create_unix_connection(
-            lambda: _Buffered(reader), sock=connected
-        )
-        return _AsyncioStream(reader, asyncio.StreamWriter(transport, protocol, reader, loop))
+        return await AsyncioStream.over(connected)
     return await UNIXSocketStream.from_socket(connected)
 
 
-class _Buffered(asyncio.StreamReaderProtocol, asyncio.BufferedProtocol):
-    """Left to itself, asyncio allocates 256 KB for each read, which glibc maps and then unmaps."""
+class AsyncioStream(asyncio.BufferedProtocol, ByteStream):
+    """anyio's own registers the socket anew for each read, which cost a sixth of every turn."""
 
-    def __init__(self, reader: asyncio.StreamReader) -> None:
-        super().__init__(reader)
-        self._buffer = bytearray(_LARGEST_READ)
+    _transport: asyncio.Transport
 
-    def get_buffer(self, sizehint: int) -> bytearray:
+    def __init__(self, on_close: Callable[[], None]) -> None:
+        self._on_close, self._is_open = on_close, True
+        # Left to itself, asyncio allocates 256 KB for each read, which glibc maps and then unmaps.
+        self._buffer, self._unread = memoryview(bytearray(_LARGEST_READ)), bytearray()
+        self._readable, self._writable = asyncio.Event(), asyncio.Event()
+        self._writable.set()
+
+    @classmethod
+    async def over(
+        cls, connected: socket.socket, on_close: Callable[[], None] = lambda: None
+    ) -> "AsyncioStream":
+        """`on_close` is called when either end closes it, whether or not anyone is receiving."""
+        connect, stream = asyncio.get_running_loop().create_unix_connection, cls(on_close)
+        stream._transport, _ = await connect(lambda: stream, sock=connected)
+        return stream
+
+    async def receive(self, max_bytes: int = _LARGEST_READ) -> bytes:
+        while not self._unread:
+            if not self._is_open:
+                raise anyio.EndOfStream
+            self._readable.clear()
+            self._transport.resume_reading()
+            await self._readable.wait()
+        data = bytes(self._unread[:max_bytes])
+        del self._unread[:max_bytes]
+        return data
+
+    async def send(self, item: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(item)
+            await self._writable.wait()
+        if self._transport.is_closing():
+            raise anyio.BrokenResourceError
+
+    async def send_eof(self) -> None:
+        self._transport.write_eof()
+
+    async def aclose(self) -> None:
+        self._transport.abort()
+
+    # asyncio calls the rest.
+
+    def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self.data_received(bytes(self._buffer[:nbytes]))
+        self._unread += self._buffer[:nbytes]
+        self._readable.set()
+        if len(self._unread) > _LARGEST_READ:
+            self._transport.pause_reading()
 
+    def pause_writing(self) -> None:
+        self._writable.clear()
 
-class _AsyncioStream(ByteStream):
-    """anyio's own registers the socket anew for each read, which cost a sixth of every turn."""
+    def resume_writing(self) -> None:
+        self._writable.set()
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+    def eof_received(self) -> None:
+        self._transport.abort()  # A close would wait to send what nobody will read.
 
-    async def receive(self, max_bytes: int = _LARGEST_READ) -> bytes:
-        try:
-            if data := await self._reader.read(max_bytes):
-                return data
-        except OSError as error:
-            raise anyio.BrokenResourceError from error
-        raise anyio.EndOfStream
-
-    async def send(self, item: bytes) -> None:
-        if self._writer.is_closing():
-            raise anyio.BrokenResourceError
-        try:
-            self._writer.write(item)
-            await self._writer.drain()
-        except OSError as error:
-            raise anyio.BrokenResourceError from error
-
-    async def send_eof(self) -> None:
-        self._writer.write_eof()
-
-    async def aclose(self) -> None:
-        self._writer.transport.abort()
+    def connection_lost(self, error: Exception | None) -> None:
+        self._is_open = False
+        self._readable.set()
+        self._writable.set()
+        self._on_close()

@@ -15,19 +15,17 @@ from outlay_protocol.framing import LARGEST_FRAME, FrameReader, frame
 from outlay_protocol.mailbox import CAPACITY, StreamMailbox, memory_pair
 from outlay_protocol.messages import (
     VERSION,
-    Act,
     Assign,
-    Begin,
     Call,
     Dismiss,
     FileChange,
     Finished,
     FromWorker,
-    Halt,
     Intent,
+    Prepare,
+    Prepared,
     Proceed,
     Ready,
-    Think,
     ToWorker,
 )
 from outlay_protocol.sockets import stream_over
@@ -38,15 +36,16 @@ seen = st.dictionaries(text, text, max_size=2)
 change = st.builds(FileChange, text, st.none() | st.binary(), st.none() | st.binary())
 from_worker = st.one_of(
     st.builds(Ready, st.none() | text),
-    st.just(Think()),
-    st.builds(Begin, st.lists(st.builds(Intent, text, text, text, st.none() | change), max_size=2)),
+    st.builds(
+        Prepared, st.lists(st.builds(Intent, text, text, text, st.none() | change), max_size=2)
+    ),
     st.builds(Finished, text, text, seen),
 )
 to_worker = st.one_of(
     st.builds(Assign, text, st.floats(allow_nan=False), seen),
-    st.builds(Act, st.lists(st.builds(Call, text, text, text, st.booleans()), max_size=2)),
+    st.builds(Prepare, st.lists(st.builds(Call, text, text, text, text), max_size=2)),
     st.builds(Proceed, st.lists(text, max_size=2)),
-    st.sampled_from([Dismiss(), Halt()]),
+    st.just(Dismiss()),
 )
 
 
@@ -111,10 +110,10 @@ def test_a_damaged_frame_is_a_message_or_a_protocol_error(message, position, noi
     [
         (struct.pack("!IB", LARGEST_FRAME + 1, VERSION), "past the limit"),
         (struct.pack("!IB", 1, VERSION + 1), "version"),
-        (frame(Halt()), "malformed"),
+        (frame(Dismiss()), "malformed"),
         (framed(b""), "malformed"),
-        (framed(msgspec.msgpack.encode({"type": "Think", "extra": 1})), "malformed"),
-        (framed(b"\x82\xa1x" + b"\x91" * 100_000 + b"\xc0\xa4type\xa5Think"), "malformed"),
+        (framed(msgspec.msgpack.encode({"type": "Ready", "extra": 1})), "malformed"),
+        (framed(b"\x82\xa1x" + b"\x91" * 100_000 + b"\xc0\xa4type\xa5Ready"), "malformed"),
     ],
     ids=["size", "version", "direction", "empty", "field", "nesting"],
 )
@@ -171,27 +170,27 @@ async def test_a_sender_waits_while_nobody_receives(transport):
 @transports
 async def test_what_was_sent_arrives_before_the_disconnection(transport):
     async with pair(transport) as (supervisor, worker):
-        await worker.send(Think())
+        await worker.send(Ready())
         await worker.aclose()
-        assert await supervisor.receive() == Think()
+        assert await supervisor.receive() == Ready()
         with pytest.raises(Disconnected):
             await supervisor.receive()
         with pytest.raises(Disconnected):
-            await supervisor.send(Halt())
+            await supervisor.send(Dismiss())
 
 
 async def test_a_cancelled_receive_loses_nothing():
     ours, theirs = socket.socketpair()
     mailbox, data = (
         StreamMailbox(await stream_over(ours), FromWorker),
-        frame(Think()),
+        frame(Ready()),
     )
     with theirs:
         theirs.send(data[:7])
         with anyio.move_on_after(0.05):
             await mailbox.receive()
         theirs.send(data[7:])
-        assert await mailbox.receive() == Think()
+        assert await mailbox.receive() == Ready()
     await mailbox.aclose()
 
 

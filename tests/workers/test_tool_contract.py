@@ -15,7 +15,7 @@ import pytest
 
 from outlay_protocol.errors import UsageError
 from outlay_protocol.framing import frame
-from outlay_protocol.messages import Begin, Call
+from outlay_protocol.messages import Call, Prepared
 from outlay_workers.contract import (
     AuthFailed,
     InvalidArguments,
@@ -362,7 +362,7 @@ async def test_lone_surrogates_never_reach_an_encoder():
     assert (await giving({"a\udce9": ["\ud800"]})("give"))["data"] == {"a\ufffd": ["\ufffd"]}
     assert (await giving(ValueError("\udce9"))("give"))["error_message"] == "ValueError: \ufffd"
     intent = giving(1, preview=lambda context, call: Preview("\udce9")).prepare("give")
-    assert "\ufffd".encode() in frame(Begin([intent]))
+    assert "\ufffd".encode() in frame(Prepared([intent]))
 
 
 async def test_big_integers_travel_exactly():

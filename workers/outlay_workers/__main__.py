@@ -7,19 +7,23 @@ import sys
 import anyio
 import msgspec
 
-from outlay_protocol.errors import UsageError
+from outlay_protocol.errors import Disconnected, UsageError
 from outlay_protocol.mailbox import StreamMailbox, WorkerEnd
 from outlay_protocol.messages import Ready, ToolSource, ToWorker
-from outlay_protocol.sockets import stream_over
+from outlay_protocol.sockets import AsyncioStream
 from outlay_workers.loading import load_source
 from outlay_workers.loop import serve
 from outlay_workers.tools import AnyTool
 
 
 async def _run(descriptor: int, tools: dict[str, AnyTool], error: str | None) -> None:
-    stream = await stream_over(socket.socket(fileno=descriptor))
-    mailbox: WorkerEnd = StreamMailbox(stream, ToWorker)
-    await (mailbox.send(Ready(error)) if error else serve(mailbox, tools))
+    try:
+        with anyio.CancelScope() as connected:  # Being cut off ends it even in mid-tool.
+            stream = await AsyncioStream.over(socket.socket(fileno=descriptor), connected.cancel)
+            mailbox: WorkerEnd = StreamMailbox(stream, ToWorker)
+            await (mailbox.send(Ready(error)) if error else serve(mailbox, tools))
+    except* Disconnected:
+        pass
     # A tool's thread may never return, and would hold up an orderly exit.
     os._exit(0)
 

@@ -9,22 +9,22 @@ from pathlib import Path
 
 import anyio
 
+from outlay_protocol.errors import Disconnected
 from outlay_protocol.messages import Warrant
 from outlay_protocol.uptime import uptime
-from outlay_workers.line import Line
 
 _LOOK_SECONDS = 0.1
 
 
 @contextlib.asynccontextmanager
-async def within(warrant: Warrant, line: Line) -> AsyncIterator[None]:
+async def within(warrant: Warrant) -> AsyncIterator[None]:
     async def watch(mark: Path) -> None:
         while mark.exists():
             await anyio.sleep(_LOOK_SECONDS)
-        await line.hang_up("its run was taken over")
+        raise Disconnected("its run was taken over")
 
     if uptime() > warrant.start_by:
-        await line.hang_up("its supervisor's lease had lapsed")
+        raise Disconnected("its supervisor's lease had lapsed")
     if not warrant.mark:
         yield
         return

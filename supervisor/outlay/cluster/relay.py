@@ -15,7 +15,15 @@ from outlay.concurrency import task_group
 from outlay.pool.processes import ProcessLink
 from outlay_protocol.errors import Disconnected, ProtocolError
 from outlay_protocol.mailbox import StreamMailbox, WorkerEnd
-from outlay_protocol.messages import Assign, Begin, Dismiss, FromWorker, Ready, Think, ToWorker
+from outlay_protocol.messages import (
+    Assign,
+    Dismiss,
+    FromWorker,
+    Prepare,
+    Ready,
+    ToWorker,
+    answers_to,
+)
 
 _LAPSED = End("its lease lapsed", lapsed=True)
 _LEFT = End("its host shut down", lapsed=True)
@@ -42,14 +50,15 @@ class Relay:
         self._supervisor: WorkerEnd = StreamMailbox(channel, ToWorker)
         self._relaying = anyio.CancelScope()
         self._ending: End | None = None
-        self._awaiting: FromWorker | None = Ready()
-        """What the worker last asked, while it has had no answer."""
+        self._owed = 1
+        """The answers that the supervisor has yet to be sent."""
+        self._between_calls = False
         self._leaving = self._reusable = False
 
     def leave(self, *, at_once: bool = False) -> None:
-        """End between two turns, where no call is cut short."""
+        """End between two calls, where none is cut short."""
         self._leaving = True
-        if at_once or isinstance(self._awaiting, Think):
+        if at_once or (self._between_calls and not self._owed):
             self._end(_LEFT)
 
     async def run(
@@ -112,11 +121,14 @@ class Relay:
                     fault := unfit_workspace(order.workspace, self._folder)
                 ):
                     return self._end(End(f"the host {fault}"))
-                at_rest, self._awaiting = isinstance(self._awaiting, Think | Begin), None
+                self._owed += answers_to(order)
+                self._between_calls = not isinstance(order, Prepare)
                 await self._worker.mailbox.send(order)
                 if isinstance(order, Dismiss):
-                    self._reusable = at_rest
+                    self._reusable = not self._owed
                     return self._end(End())
+                if self._leaving:
+                    self.leave()
         except Disconnected:
             return None  # Whichever side it was, another task ends the relay and knows why.
         except ProtocolError as error:
@@ -128,9 +140,10 @@ class Relay:
             while True:
                 with contextlib.suppress(Disconnected):
                     await self._supervisor.send(report)
+                self._owed -= 1
                 if self._leaving:
                     self.leave()
-                self._awaiting = report = await self._worker.mailbox.receive()
+                report = await self._worker.mailbox.receive()
         except Disconnected:
             self._end(End())
         except ProtocolError as error:

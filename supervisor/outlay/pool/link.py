@@ -1,16 +1,15 @@
 """What every transport provides."""
 
-import contextlib
 from typing import Protocol
 
 import anyio
 
 from outlay_protocol.errors import Disconnected, OutlayError, ProtocolError
 from outlay_protocol.mailbox import SupervisorEnd
-from outlay_protocol.messages import Halt, Ready
+from outlay_protocol.messages import Ready
 
 GRACE_SECONDS = 0.1
-"""How long a process that was asked to stop has before it is killed."""
+"""How long a process that was cut off has before it is killed."""
 _START_SECONDS = 120.0
 
 
@@ -29,7 +28,7 @@ class Link(Protocol):
         """Its host was lost or has left, through no fault of the work."""
 
     async def kill(self) -> str:
-        """Ask, wait briefly, then end it and all that it started. It can't be cancelled.
+        """Cut it off, wait briefly, then end it and all that it started. It can't be cancelled.
 
         Returns how the process ended, if that is known.
         """
@@ -56,8 +55,3 @@ async def until_ready(link: Link) -> Link:
         raise
     ending = await link.kill()
     raise WorkerUnavailable(f"A worker can't start: {problem or ending}")
-
-
-async def ask_to_halt(mailbox: SupervisorEnd) -> None:
-    with contextlib.suppress(Disconnected, ProtocolError):
-        await mailbox.send(Halt())

@@ -13,7 +13,7 @@ import anyio
 import msgspec
 from anyio.abc import ByteStream, Process, TaskGroup
 
-from outlay.pool.link import GRACE_SECONDS, Link, WorkerUnavailable, ask_to_halt, until_ready
+from outlay.pool.link import GRACE_SECONDS, Link, WorkerUnavailable, until_ready
 from outlay_protocol.mailbox import StreamMailbox, SupervisorEnd
 from outlay_protocol.messages import FromWorker, ToolSource
 from outlay_protocol.sockets import stream_over
@@ -46,8 +46,8 @@ class ProcessLink:
 
     async def kill(self) -> str:
         with anyio.CancelScope(shield=True):
+            await self.mailbox.aclose()
             with anyio.move_on_after(GRACE_SECONDS):
-                await ask_to_halt(self.mailbox)
                 await self._process.wait()
             with anyio.move_on_after(_KEEPER_SECONDS):
                 dismiss(self._process)
@@ -58,7 +58,6 @@ class ProcessLink:
                     os.killpg(self._process.pid, signal.SIGKILL)
             with anyio.move_on_after(GRACE_SECONDS):
                 await self._output_ended.wait()
-            await self.mailbox.aclose()
             await self._process.aclose()
         said = f" after printing {one_line(self._last_output, 200)!r}" if self._last_output else ""
         return f"it exited with status {self._process.returncode}{said}"

@@ -8,8 +8,7 @@ from anyio.abc import TaskGroup
 from outlay.pool.fair_share import FairShare, Holder
 from outlay.pool.link import GRACE_SECONDS, Link, until_ready
 from outlay_protocol.mailbox import memory_pair
-from outlay_workers.line import Line
-from outlay_workers.loop import take_assignments
+from outlay_workers.loop import serve
 from outlay_workers.tools import AnyTool
 
 
@@ -25,7 +24,7 @@ class TaskLink:
     async def _live(self, tools: Mapping[str, AnyTool]) -> None:
         try:
             with self.scope:
-                await take_assignments(Line(self._far_end), tools)
+                await serve(self._far_end, tools)
         except Exception as error:  # It ends this task, as a crash ends a process.
             self._ending = repr(error)
         finally:

@@ -21,7 +21,7 @@ from outlay.cluster.joining import join
 from outlay.pool.fair_share import Holder
 from outlay.testing import ScriptedModel, call
 from outlay_protocol.errors import Disconnected
-from outlay_protocol.messages import Act, Assign, Call, Proceed
+from outlay_protocol.messages import Assign, Call, Prepare, Proceed
 from outlay_workers.files.credentials import TENANTS_MARK
 from support import cluster_tools
 from support.cluster_rig import (
@@ -148,7 +148,7 @@ async def test_a_host_kills_the_worker_of_a_supervisor_that_has_gone(server, tmp
         async with join(Nats(server.url, lease=2), (), 1, journal) as (hosts, _):
             link = await hosts.acquire(Holder("t", "r"), str(tmp_path), lambda: None)
             gated = Call("c", "append", '{"line": "x", "gate": "never"}')
-            for order in (Assign(str(tmp_path), 0), Act([gated]), Proceed(["c"])):
+            for order in (Assign(str(tmp_path), 0), Prepare([gated]), Proceed(["c"])):
                 await link.mailbox.send(order)
             pid = (await until(lambda: begun(tmp_path)))["x"]
         await until(lambda: is_dead(pid))

@@ -18,7 +18,16 @@ from outlay.pool.processes import Processes
 from outlay.pool.tasks import Tasks
 from outlay.testing import ScriptedModel, call
 from outlay_protocol.errors import Disconnected
-from outlay_protocol.messages import Act, Assign, Begin, Call, Dismiss, Finished, Proceed, Think
+from outlay_protocol.messages import (
+    Assign,
+    Call,
+    Dismiss,
+    Finished,
+    Prepare,
+    Prepared,
+    Proceed,
+    Ready,
+)
 from support.cluster_rig import Server, begun, hosting, is_dead, lines, until
 from support.cluster_tools import TOOLS
 
@@ -69,20 +78,19 @@ class Worker:
         self.link = await self.pool.acquire(HOLDER, str(self.folder), lambda: None)
         self.send, self.receive = self.link.mailbox.send, self.link.mailbox.receive
         await self.send(Assign(str(self.folder), time.time() + 600))
-        assert await self.receive() == Think()
+        assert await self.receive() == Ready()
         return self
 
     async def propose(self, tool, **arguments):
-        await self.send(Act([Call("c", tool, json.dumps(arguments))]))
+        await self.send(Prepare([Call("c", tool, json.dumps(arguments))]))
         proposal = await self.receive()
-        assert isinstance(proposal, Begin)
+        assert isinstance(proposal, Prepared)
         return proposal.intents[0]
 
     async def call(self, tool, **arguments):
         await self.propose(tool, **arguments)
         await self.send(Proceed(["c"]))
         finished = await self.receive()
-        assert await self.receive() == Think()
         return json.loads(finished.result)["data"]
 
     async def dismiss(self):
@@ -107,14 +115,14 @@ async def test_messages_arrive_once_and_in_order(worker):
 
 
 async def test_reads_that_run_together_are_each_answered(worker):
-    calls = [Call(f"c{n}", "echo", json.dumps({"text": f"{n}" * 5000}), True) for n in range(40)]
-    await worker.send(Act(calls))
+    calls = [Call(f"c{n}", "echo", json.dumps({"text": f"{n}" * 5000})) for n in range(40)]
+    await worker.send(Prepare(calls))
     names = [intent.call_id for intent in (await worker.receive()).intents]
     await worker.send(Proceed(names))
     answers = [await worker.receive() for _ in calls]
     assert all(isinstance(answer, Finished) for answer in answers)
     assert sorted(answer.call_id for answer in answers) == sorted(call.id for call in calls)
-    assert await worker.receive() == Think()
+    assert await worker.call("echo", text="next") == "next"
     await worker.dismiss()
 
 
@@ -129,7 +137,6 @@ async def test_a_message_above_any_payload_limit_arrives_in_both_directions(work
 async def test_a_call_that_is_not_cleared_does_not_run(worker, tmp_path):
     await worker.propose("append", line="no")
     await worker.send(Proceed([]))
-    assert await worker.receive() == Think()
     await worker.call("append", line="yes")
     assert lines(tmp_path / "log.txt") == ["yes"]
     await worker.dismiss()

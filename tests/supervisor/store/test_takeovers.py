@@ -14,11 +14,11 @@ from outlay.snapshots import turns
 from outlay.snapshots.archive import Archive
 from outlay.testing import Reply, ScriptedModel, call
 from outlay_protocol.errors import Disconnected
-from outlay_protocol.messages import Act, Begin, Call, Proceed, Think, Warrant
+from outlay_protocol.mailbox import memory_pair
+from outlay_protocol.messages import Call, Prepare, Proceed, Warrant
 from outlay_protocol.uptime import uptime
 from outlay_workers.builtins import storage
 from outlay_workers.contract import ToolContext
-from outlay_workers.line import Line
 from outlay_workers.loop import work
 from outlay_workers.toolbox import Toolbox
 from support.command import wait_until
@@ -170,15 +170,11 @@ async def test_a_request_that_was_on_its_way_out_is_withheld(monkeypatch):
 async def test_a_process_starts_no_call_on_an_order_that_has_lapsed(tmp_path):
     edit, edits = recorded("edit")
 
-    class Supervisor(Line):
-        async def ask(self, message):
-            if isinstance(message, Think):
-                return Act([Call("a", "edit", '{"text": "late"}', False, False, "key")])
-            assert isinstance(message, Begin)
-            return Proceed(["a"], warrant=Warrant(uptime() - 1))
-
+    supervisor, process = memory_pair()
+    await supervisor.send(Prepare([Call("a", "edit", '{"text": "late"}')]))
+    await supervisor.send(Proceed(["a"], warrant=Warrant(uptime() - 1)))
     with pytest.raises(Disconnected, match="lapsed"):
-        await work(Supervisor(None), Toolbox({"edit": edit}, ToolContext(tmp_path)))
+        await work(process, Toolbox({"edit": edit}, ToolContext(tmp_path)))
     assert not edits
 
 

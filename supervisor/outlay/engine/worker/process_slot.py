@@ -1,5 +1,7 @@
 """A worker's use of one of its run's slots, and of a process from the pool to run its tools."""
 
+from typing import TypeVar
+
 import anyio
 
 from outlay import events
@@ -12,12 +14,25 @@ from outlay.pool.fair_share import Holder
 from outlay.pool.link import Link, WorkerUnavailable
 from outlay.pool.pool import ProcessSource
 from outlay_protocol.errors import Disconnected, ProtocolError
-from outlay_protocol.messages import Assign, Begin, Dismiss, FromWorker, Think, ToWorker
+from outlay_protocol.messages import (
+    Assign,
+    Call,
+    Dismiss,
+    FromWorker,
+    Intent,
+    Prepare,
+    Prepared,
+    Ready,
+    ToWorker,
+    answers_to,
+)
 
 SILENCE_SECONDS = 30.0
 """How long a process that is running no tool may take to answer."""
 _TRIES = 3
 _DEADLINE_DRIFT = 1.0
+
+Answer = TypeVar("Answer", Ready, Prepared)
 
 
 class WorkerLost(Exception):
@@ -39,7 +54,7 @@ class ProcessSlot:
         self._workspace, self._toolkit = recorder.state.settings.dir, toolkit
         self._link: Link | None = None
         self._deadline_told = 0.0
-        self._at_rest = False
+        self._answers_owed = 0
         self.lapsed = False
         """The last process to be killed had lost its host."""
 
@@ -73,7 +88,7 @@ class ProcessSlot:
 
     async def leave(self) -> None:
         """Free the slot, and the process for other work unless it is in the middle of something."""
-        if self._link and self._at_rest:
+        if self._link and not self._answers_owed:
             with anyio.move_on_after(SILENCE_SECONDS, shield=True):
                 try:
                     await self.send(Dismiss())
@@ -97,7 +112,7 @@ class ProcessSlot:
 
     async def send(self, message: ToWorker) -> None:
         assert self._link
-        self._at_rest = False
+        self._answers_owed += answers_to(message)
         try:
             await self._link.mailbox.send(message)
         except (Disconnected, ProtocolError) as error:
@@ -111,14 +126,20 @@ class ProcessSlot:
             raise WorkerLost(str(error)) from error
         except ProtocolError as error:
             raise WorkerLost(f"it sent {error}") from error
-        self._at_rest = isinstance(message, Think | Begin)
+        self._answers_owed -= 1
         return message
 
-    async def next_request(self, after: ToWorker | None = None) -> Think | Begin:
+    async def prepare(self, calls: list[Call]) -> dict[str, Intent]:
+        answer = await self._ask(Prepare(calls), Prepared)
+        intents = {intent.call_id: intent for intent in answer.intents}
+        if list(intents) != [call.id for call in calls]:
+            raise WorkerLost("it described other calls than it was sent")
+        return intents
+
+    async def _ask(self, order: ToWorker, kind: type[Answer]) -> Answer:
         with anyio.move_on_after(SILENCE_SECONDS):
-            if after:
-                await self.send(after)
-            if isinstance(message := await self.receive(), Think | Begin):
+            await self.send(order)
+            if isinstance(message := await self.receive(), kind):
                 return message
             raise WorkerLost(f"it sent {type(message).__name__} out of turn")
         raise WorkerLost(f"it was silent for {SILENCE_SECONDS:g} s")
@@ -131,6 +152,6 @@ class ProcessSlot:
             self._link = await self._pool.acquire(self._holder, self._workspace, waiting)
         except WorkerUnavailable as error:
             raise Fatal(str(error)) from error
-        self._deadline_told = self._assignment.unix_deadline
+        self._deadline_told, self._answers_owed = self._assignment.unix_deadline, 0
         terms = self._workspace, self._deadline_told, self._worker.seen
-        await self.next_request(Assign(*terms, self._toolkit.access, self._toolkit.caller))
+        await self._ask(Assign(*terms, self._toolkit.access, self._toolkit.caller), Ready)

@@ -1,6 +1,8 @@
 """Sees the calls of one reply through to their results."""
 
+import itertools
 import logging
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 
 import anyio
@@ -29,7 +31,7 @@ from outlay.money.quote import Need
 from outlay.state.worker import OpenCall
 from outlay_protocol.budget import Amount
 from outlay_protocol.envelope import Envelope
-from outlay_protocol.messages import Act, Begin, Call, Finished, Intent
+from outlay_protocol.messages import Call, Finished, Intent
 from outlay_protocol.text import printable
 from outlay_workers.toolbox import Toolbox
 
@@ -110,20 +112,13 @@ class ToolTurn:
             self._emit(events.Noted(worker.id, prompts.stuck_warning(why), "stuck"))
 
     async def _work_through_batches(self) -> Ruling:
-        calls = {call.id: self._order_for(call) for call in self._worker.unanswered}
-        request = await self._slot.next_request(Act(list(calls.values())))
-        while isinstance(request, Begin):
+        for batch in self._batches():
+            intents = await self._prepare(batch)
             await self._controls.until_let_go()
-            ruling = self._rule_on(request, calls)
-            if not await self._run(ruling):
+            ruling = self._rule_on(intents)
+            survived = await self._run(ruling)
+            if not survived or ruling.needs_person or ruling.needs_budget or self.delegations:
                 return ruling
-            request = await self._slot.next_request()
-            if ruling.needs_person or ruling.needs_budget or self.delegations:
-                if isinstance(request, Begin):
-                    await self._slot.leave()
-                return ruling
-        if self._worker.unanswered:
-            raise WorkerLost("it left calls out")
         return Ruling()
 
     async def _lost_between_calls(self, reason: str) -> None:
@@ -133,23 +128,33 @@ class ToolTurn:
         if call and call.processes_lost > 1:
             self.answer(call, cut_short(call, "crash", f"The process was lost: {reason}."))
 
-    def _order_for(self, call: OpenCall) -> Call:
+    def _batches(self) -> Iterator[list[OpenCall]]:
+        """Reads that stand together run in parallel. Anything else runs alone, in order."""
+        for parallel, neighbours in itertools.groupby(self._worker.unanswered, self._is_parallel):
+            together = list(neighbours)
+            yield from [together] if parallel else ([call] for call in together)
+
+    def _is_parallel(self, call: OpenCall) -> bool:
         tool = self._assignment.tools.get(call.tool)
-        parallel, host = (tool.effect == "read", tool.host) if tool else (True, True)
-        parallel &= not (self._paying_singly and tool and tool.max_usd)
-        key = f"{self._recorder.state.id}:{self._worker.id}:{self._worker.key_of(call)}"
-        return Call(call.id, call.tool, call.arguments, parallel, host, key)
+        return not tool or (tool.effect == "read" and not (self._paying_singly and tool.max_usd))
 
-    def _rule_on(self, request: Begin, calls: dict[str, Call]) -> Ruling:
-        def described(intent: Intent) -> Intent:
-            if (call := calls.pop(intent.call_id, None)) is None:
-                raise WorkerLost("it proposed a call that the model never made")
-            intent = self._hosted.prepare(call) if call.host else intent
+    async def _prepare(self, batch: list[OpenCall]) -> list[Intent]:
+        """Have each call validated and described, in the place where it would run."""
+        tools, calls = self._assignment.tools, [self._order_for(call) for call in batch]
+        remote = [call for call in calls if call.tool in tools and not tools[call.tool].host]
+        prepared = await self._slot.prepare(remote) if remote else {}
+        intents = [prepared.get(call.id) or self._hosted.prepare(call) for call in calls]
+        for call, intent in zip(calls, intents, strict=True):
             self._log_failure(call.tool, intent.traceback)
-            return intent
+        return intents
 
+    def _order_for(self, call: OpenCall) -> Call:
+        key = f"{self._recorder.state.id}:{self._worker.id}:{self._worker.key_of(call)}"
+        return Call(call.id, call.tool, call.arguments, key)
+
+    def _rule_on(self, intents: list[Intent]) -> Ruling:
         try:
-            ruling = self._gate.rule_on([described(intent) for intent in request.intents])
+            ruling = self._gate.rule_on(intents)
         except msgspec.DecodeError as error:
             raise WorkerLost(f"it sent a malformed result: {error}") from error
         for call, result in ruling.refused:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import anyio
+import anyio.lowlevel
 import msgspec
 
 from outlay import events
@@ -36,6 +37,7 @@ class Watchdog:
         if has_hosted := len(remote) < len(batch):
             await self._commit(durable=False)
         await self._log.confirm()
+        await anyio.lowlevel.checkpoint_if_cancelled()
         proceed = Proceed(list(remote), cover.shields)
         if not self._on_other_machines:  # Hosts have leases of their own, and other clocks.
             until = self._log.tenure.until
