@@ -24,6 +24,14 @@ _LONGEST_SUMMARY = 240
 _MOST_ERRORS = 20
 
 
+class _Said(msgspec.Struct, array_like=True):
+    """The fields of a tool's own `ToolResult` that must be checked."""
+
+    status: CallStatus
+    total_matches: int | None
+    is_complete: bool
+
+
 def summarise(tool: str, arguments: Mapping[str, Any]) -> str:
     def shown(value: Any) -> str:
         value = value[:_LONGEST_VALUE] if isinstance(value, str) else value
@@ -77,9 +85,8 @@ def returned(summary: str, result: ToolResult) -> Envelope:
     total = result.total_matches
     if total is None and isinstance(data, list | tuple | set | frozenset):
         total = len(data)
-    status, total, is_complete = msgspec.convert(
-        (result.status, total, result.is_complete), tuple[CallStatus, int | None, bool]
-    )
+    said = msgspec.convert((result.status, total, result.is_complete), _Said)
+    status, total, is_complete = said.status, said.total_matches, said.is_complete
     if status != "success":
         hint = ToolError.hint
     elif not is_complete:

@@ -9,7 +9,7 @@ from collections import ChainMap
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing
 from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import anyio
 import anyio.to_thread
@@ -37,7 +37,7 @@ _CUT_RESULTS_KEPT = 4
 _LONGEST_TRACEBACK = 20_000
 
 
-class _Prepared(NamedTuple):
+class _Prepared(msgspec.Struct, frozen=True):
     tool: AnyTool
     arguments: dict[str, Any]
     summary: str
@@ -77,11 +77,10 @@ class Toolbox:
         trace = None
         if (whole := call.kept) is None:
             try:
-                access = ModelAccess(endpoint, is_async=_is_async(call.tool.function))
-                async with aclosing(access):
-                    value = await self._invoke(call, seen, shields, charges, access)
-                result = replies.as_result(value)
-                attachments = await _attachments_of(result)
+                result = replies.as_result(
+                    await self._invoke(call, seen, shields, charges, endpoint)
+                )
+                attachments = await _attachments_of(result) if result.attachments else []
                 whole = replies.returned(call.summary, result)
             except (Exception, SystemExit) as error:
                 whole, trace = replies.raised(call.summary, error), _traceback_of(error)
@@ -134,30 +133,35 @@ class Toolbox:
         seen: dict[str, str],
         shields: Shields | None,
         charges: list[int],
-        access: ModelAccess,
+        endpoint: Endpoint | None,
     ) -> Any:
         function = functools.partial(call.tool.function, **call.arguments)
-        if (kind := call.tool.parameters.context_type) is not None:
-            # Writes land in `seen`, so that only what this call saw is reported.
-            layered = cast(dict[str, str], ChainMap(seen, self.context.seen))
-            context = dataclasses.replace(
-                self.context,
-                seen=layered,
-                preview=call.preview,
-                shields=shields,
-                data=typed.from_json(self.context.caller.data, kind),
-                call_id=call.key,
-                charges=charges if call.tool.spec.max_usd else None,
-                model=access,
-            )
-            function = functools.partial(function, context)
-        value = await call_without_blocking(function)
-        if isinstance(value, AsyncIterator):
-            return [item async for item in value]
-        # A generator does its work only now, and may block as its function might have.
-        if isinstance(value, Iterator):
-            return await call_without_blocking(lambda: list(value))
-        return value
+        if (kind := call.tool.parameters.context_type) is None:
+            return await _value_of(function)
+        # Writes land in `seen`, so that only what this call saw is reported.
+        layered = cast(dict[str, str], ChainMap(seen, self.context.seen))
+        context = dataclasses.replace(
+            self.context,
+            seen=layered,
+            preview=call.preview,
+            shields=shields,
+            data=typed.from_json(self.context.caller.data, kind),
+            call_id=call.key,
+            charges=charges if call.tool.spec.max_usd else None,
+            model=ModelAccess(endpoint, is_async=_is_async(call.tool.function)),
+        )
+        async with aclosing(context.model):
+            return await _value_of(functools.partial(function, context))
+
+
+async def _value_of(function: Callable[[], Any]) -> Any:
+    value = await call_without_blocking(function)
+    if isinstance(value, AsyncIterator):
+        return [item async for item in value]
+    # A generator does its work only now, and may block as its function might have.
+    if isinstance(value, Iterator):
+        return await call_without_blocking(lambda: list(value))
+    return value
 
 
 async def call_without_blocking(function: Callable[[], Any]) -> Any:
@@ -181,7 +185,7 @@ async def _attachments_of(result: ToolResult) -> list[Attachment]:
     """The call has done its work, and must not seem to have failed for want of these."""
     try:
         read = functools.partial(read_all, result.attachments)
-        return list(await call_without_blocking(read)) if result.attachments else []
+        return list(await call_without_blocking(read))
     except UsageError as error:
         return [Attachment("nothing", [f"What it attached can't be shown. {error}"])]
 

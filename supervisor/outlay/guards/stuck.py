@@ -4,7 +4,6 @@ Two rules decide: the same call with the same result several times in a row, and
 patience that wasted calls spend and useful ones refill. docs/stuck-detector.md explains both.
 """
 
-import hashlib
 import json
 import re
 from collections import deque
@@ -41,8 +40,10 @@ _NOISE = re.compile(
 
 
 class _Step(NamedTuple):
-    call: bytes
-    result: bytes
+    """Hashes, which never leave this process."""
+
+    call: int
+    result: int
 
 
 class StuckDetector:
@@ -63,10 +64,10 @@ class StuckDetector:
     def observe(self, tool: str, args: object, result: str, is_error: bool) -> Verdict:
         """Take in one finished call. `args` is any JSON value."""
         arguments = _canonical(args)
-        step = _Step(_digest(tool, arguments), _digest(_NOISE.sub("#", result)))
+        step = _Step(hash((tool, arguments)), hash(_NOISE.sub("#", result)))
         wording = None
         if len(arguments) <= LONGEST_REWORDING:
-            wording = _Wording(_digest(tool, result), arguments)
+            wording = _Wording(hash((tool, result)), arguments)
 
         known_call = step.call in map(attrgetter("call"), self._steps)
         known_result = step.result in map(attrgetter("result"), self._steps)
@@ -112,7 +113,7 @@ class StuckDetector:
 
 
 class _Wording(NamedTuple):
-    outcome: bytes
+    outcome: int
     arguments: str
 
     def rewords(self, other: "_Wording | None") -> bool:
@@ -125,7 +126,3 @@ class _Wording(NamedTuple):
         fewer, more = sorted((_WORD.findall(each.arguments) for each in (self, other)), key=len)
         remaining = iter(more)
         return all(word in remaining for word in fewer)
-
-
-def _digest(*parts: str) -> bytes:
-    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).digest()

@@ -2,7 +2,9 @@
 
 import base64
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from outlay_protocol.attachments import Attachment, Picture
 
@@ -20,7 +22,7 @@ class _PictureBlock(dict[str, Any]):
         self.tokens, self.size = picture.tokens, len(data)
 
 
-class Size(NamedTuple):
+class Size(msgspec.Struct, frozen=True):
     """A picture's cost has nothing to do with its bytes, so it is counted apart."""
 
     text: int

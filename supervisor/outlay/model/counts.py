@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -39,7 +39,7 @@ class Counts:
         self.final |= final and report.get("output_tokens") is not None and latest.output == output
 
 
-class Charge(NamedTuple):
+class Charge(msgspec.Struct, frozen=True):
     usage: Usage
     """The counts that can be believed."""
     cost: Amount

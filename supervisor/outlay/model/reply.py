@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -28,13 +27,12 @@ _DELTA_FIELDS = {
 }
 
 
-@dataclass
-class Reply:
+class Reply(msgspec.Struct):
     earlier_ids: Collection[str] = ()
     """Those of the conversation's tool calls so far."""
     on_content: Callable[[], None] | None = None
     on_text: Callable[[str], None] | None = None
-    may_leave: Callable[[], bool] = field(default=lambda: True)
+    may_leave: Callable[[], bool] = lambda: True
     """Asked as late as can be, since the process may have been frozen on the way."""
     # What it was asked for with.
     max_tokens: int = 0
@@ -51,17 +49,17 @@ class Reply:
     """One of its tool calls can't be read."""
     repeats: bool = False
     """It was saying the same thing over and over when it was cut off."""
-    content: list[Block] = field(default_factory=list)
-    counts: Counts = field(default_factory=Counts)
+    content: list[Block] = []
+    counts: Counts = msgspec.field(default_factory=Counts)
     cleared: int = 0
     """The tokens that the server's own edits took out of the prompt."""
     closed: bool = False
     """Its last event has come."""
     _summary: dict[str, Any] | None = None
-    _blocks: list[Block] = field(default_factory=list)
-    _places: dict[int, int] = field(default_factory=dict)
+    _blocks: list[Block] = []
+    _places: dict[int, int] = {}
     """In `_blocks`, by index. Some gateways give every block the same."""
-    _writings: dict[tuple[int, str], Writing] = field(default_factory=dict)
+    _writings: dict[tuple[int, str], Writing] = {}
 
     @property
     def begun(self) -> bool:

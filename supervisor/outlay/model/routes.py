@@ -124,7 +124,7 @@ class Direct:
                 async with post as response:
                     status, headers = response.status, response.headers
                     if status < 300:
-                        return await _read(headers, quiet.during(_in_gulps(response)), reply)
+                        return await _read(headers, _in_gulps(response, quiet), reply)
                     said = await response.read()
         except (aiohttp.ClientError, TimeoutError):
             if status < 300:  # If not, the status has said enough.
@@ -183,10 +183,12 @@ async def _read(headers: Mapping[str, str], chunks: AsyncIterator[bytes], reply:
         stream.close()
 
 
-async def _in_gulps(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+async def _in_gulps(response: aiohttp.ClientResponse, quiet: Silence) -> AsyncIterator[bytes]:
     """Waking for each delta of a long reply costs more than reading it, so they are let gather."""
     stream, reads = response.content, 0
+    quiet.hear()
     while chunk := await stream.readany():
+        quiet.hear()
         yield chunk
         reads += 1
         line = response.connection and response.connection.transport

@@ -1,7 +1,6 @@
 """Gives up on a stream that has gone quiet. For asyncio."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from types import TracebackType
 from typing import Self
 
@@ -36,11 +35,8 @@ class Silence:
         if self._scope.__exit__(kind, error, trace):
             raise TimeoutError
 
-    async def during(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    def hear(self) -> None:
         self._heard = self._loop.time()
-        async for chunk in chunks:
-            self._heard = self._loop.time()
-            yield chunk
 
     def _look(self, again: bool) -> None:
         left = self._heard + self._seconds - self._loop.time()

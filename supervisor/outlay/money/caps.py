@@ -1,5 +1,6 @@
 """A tenant's cap: what its runs may spend between them in a UTC day or month."""
 
+import functools
 import re
 import time
 from datetime import UTC, datetime, timedelta
@@ -19,6 +20,7 @@ SHARED_ACCOUNT = "(shared account)"
 PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 """Such a name serves as it is for a folder or a key. Any other is encoded for those."""
 _LONGEST_NAME = 254
+_DAY = 86_400
 
 
 class Tenant(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,7 +68,12 @@ def check_cap(name: str, usd: float | None, per: Period | None) -> None:
 
 
 def today() -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(time.time()))
+    return _date_of(int(time.time() // _DAY))
+
+
+@functools.lru_cache(maxsize=1)
+def _date_of(day: int) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(day * _DAY))
 
 
 def period(per: str) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
+import msgspec
+
 from outlay.money.quote import Need, Quote
 from outlay_protocol.budget import NOTHING, Amount, Part
 
@@ -26,7 +28,7 @@ _RISKED = 0.8
 _WARINESS = 4
 
 
-class Purse(NamedTuple):
+class Purse(msgspec.Struct, frozen=True):
     """The run's budget, as one worker sees it."""
 
     unspent: Amount
@@ -60,7 +62,7 @@ class Reserve(NamedTuple):
         return self.whole - Amount(spare.nano_usd, spare.tokens)
 
 
-class Appetite(NamedTuple):
+class Appetite(msgspec.Struct, frozen=True):
     """How much output a call has a use for."""
 
     least: int

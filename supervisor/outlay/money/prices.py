@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -82,7 +82,7 @@ def _count(counts: object, name: str) -> int:
         return -1
 
 
-class _Rates(NamedTuple):
+class _Rates(msgspec.Struct, frozen=True):
     """Pico-dollars a token, for prompts of more than `above` tokens."""
 
     above: int
@@ -130,7 +130,9 @@ class Tariff:
         """For a request that caches for an hour, or asks for fast mode."""
 
         def dearer(tier: _Rates) -> _Rates:
-            above, *rates = tier._replace(cache_write=tier.cache_write_1h) if hourly else tier
+            if hourly:
+                tier = msgspec.structs.replace(tier, cache_write=tier.cache_write_1h)
+            above, *rates = msgspec.structs.astuple(tier)
             return _Rates(above, *(rate * (_FAST if fast else 1) for rate in rates))
 
         if not (hourly or fast):

@@ -1,7 +1,8 @@
 """What one request may cost, whatever `max_tokens` it is given."""
 
-from dataclasses import dataclass
 from typing import NamedTuple, Self
+
+import msgspec
 
 from outlay.money.prices import Tariff, Usage
 from outlay_protocol.budget import Amount
@@ -14,8 +15,7 @@ class Need(NamedTuple):
     """The same, if the cache is hit as expected."""
 
 
-@dataclass(frozen=True, slots=True)
-class Quote:
+class Quote(msgspec.Struct, frozen=True):
     tariff: Tariff
     prompt: int
     """A true upper bound, in tokens."""

@@ -31,4 +31,4 @@ def unreported(state: RunState, worker: WorkerState) -> list[str]:
 
 
 def _findings(state: RunState, worker: WorkerState) -> list[str]:
-    return [*worker.findings, *unreported(state, worker)]
+    return [*worker.findings.lines(), *unreported(state, worker)]

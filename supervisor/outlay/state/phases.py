@@ -6,7 +6,7 @@ Each event that concerns a worker is one move. A move that its phase's row lacks
 Stored runs are replayed through this table, so an entry that they may have used must stay.
 """
 
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 from outlay_protocol.errors import OutlayError
 
@@ -15,7 +15,7 @@ class IllegalEvent(OutlayError):
     """The event can't happen to the run as it stands, and has changed nothing."""
 
 
-class Phase(Enum):
+class Phase(StrEnum):
     HIRED = auto()
     READY = auto()
     """Its next step is a turn with the model."""
@@ -27,7 +27,7 @@ class Phase(Enum):
     ENDED = auto()
 
 
-class Move(Enum):
+class Move(StrEnum):
     BOOK = auto()
     """Its budget changes, or a person's word is put on record. Any phase allows this."""
     BRIEF = auto()

@@ -1,7 +1,6 @@
 """What is known of one worker: its part of the fold over a run's events."""
 
 import hashlib
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,13 +12,13 @@ from outlay.model.blocks import Block, attached_blocks, has_thinking, text_block
 from outlay.model.request import Conversation
 from outlay.spec.approvals import Decision
 from outlay.spec.roles import REPORT_BLOCKED, CastAgent
+from outlay.state.findings import Findings
 from outlay.state.phases import Phase
 from outlay.state.setbacks import LoopWatch, Setbacks
 from outlay_protocol.attachments import Attachment, pictures_in
 from outlay_protocol.budget import NOTHING, Amount
 from outlay_protocol.envelope import OUTCOME_UNKNOWN, Envelope, decode_envelope, failure
 from outlay_protocol.messages import Effect
-from outlay_protocol.text import one_line, shorten
 
 _ACTIVITIES = {
     "work": "thinking",
@@ -29,13 +28,10 @@ _ACTIVITIES = {
     "proxied_wrap_up": "wrapping up",
 }
 _WAITS = {"room": "room to think", "model": "the model", "workspace": "another run"}
-_FINDINGS_KEPT = 40
-_LONGEST_FINDING = 500
 _NOT_RUN = failure("", "not_run", "This call was not run.", "Carry on without it.").encode()
 
 
-@dataclass(slots=True)
-class OpenCall:
+class OpenCall(msgspec.Struct):
     """A tool call in the model's latest reply."""
 
     id: str
@@ -59,7 +55,7 @@ class OpenCall:
         return block | {"is_error": True} if self.failed or self.result is None else block
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class WorkerState:
     job: events.Job
     agent: CastAgent
@@ -86,7 +82,7 @@ class WorkerState:
     """It has had to go on from a digest, with no summary."""
     calls: dict[str, OpenCall] = field(default_factory=dict)
     seen: dict[str, str] = field(default_factory=dict)
-    findings: deque[str] = field(default_factory=lambda: deque(maxlen=_FINDINGS_KEPT))
+    findings: Findings = field(default_factory=Findings)
     claim: str | None = None
     """What it offers as its finished work."""
     last_said: str = ""
@@ -195,7 +191,7 @@ class WorkerState:
             case events.ModelReplied() if call:
                 self._replied(call, event)
             case events.ToolSeen() if self.is_program:
-                self.findings.append(f"{event.tool} -> {one_line(event.result, _LONGEST_FINDING)}")
+                self.findings.add_result(event.tool, event.result)
             case events.ProgramEnded():
                 self._program_ended(event)
             case events.ToolStarted():
@@ -271,7 +267,7 @@ class WorkerState:
         if purpose != "work":
             return
         if said:
-            self.findings.append(f"Said: {shorten(said, 4 * _LONGEST_FINDING)}")
+            self.findings.add_words("Said", said)
         if event.stop_reason == "max_tokens" and not event.error:  # A loop needs no more room.
             self.cut_at, self.cuts = max(self.cut_at, hold.max_tokens), self.cuts + 1
         self.setbacks.replied(event)
@@ -281,7 +277,7 @@ class WorkerState:
     def _program_said(self, hold: events.ModelCalled, said: str) -> None:
         self.exchanges += 1
         if said:
-            self.findings.append(f"Said: {shorten(said, 4 * _LONGEST_FINDING)}")
+            self.findings.add_words("Said", said)
         if not hold.sub_agent:
             self.last_said = said or self.last_said
             self.last_words = said if hold.purpose == "proxied_wrap_up" else None
@@ -294,7 +290,7 @@ class WorkerState:
         self.claims += event.succeeded
         self.exchanges += event.succeeded
         if event.output and event.output != self.last_said:
-            self.findings.append(f"Printed: {shorten(event.output, 4 * _LONGEST_FINDING)}")
+            self.findings.add_words("Printed", event.output)
 
     def _extend_conversation(
         self, hold: events.ModelCalled, event: events.ModelReplied, said: str
@@ -349,8 +345,7 @@ class WorkerState:
             self.blocked_by = call.arguments
         if call.tool != self.agent.ends_by:
             if envelope.status != "duplicate_call_blocked":
-                found = one_line(found, _LONGEST_FINDING)
-                self.findings.append(f"{envelope.query_summary} -> {found}")
+                self.findings.add_result(envelope.query_summary, found)
         elif call.failed:
             self.setbacks.bad_submissions += 1
         else:

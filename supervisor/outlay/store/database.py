@@ -8,11 +8,11 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import anyio
 import anyio.lowlevel
+import msgspec
 
 from outlay.concurrency import into_this_loop
 from outlay.errors import JournalError
@@ -24,11 +24,10 @@ _Kind = Literal["open", "read", "write", "durable write", "close"]
 _BACKLOG, _LONGEST_PAUSE = 16, 0.005
 
 
-@dataclass(slots=True)
-class _Job:
+class _Job(msgspec.Struct):
     kind: _Kind
     operation: Operation[Any] = lambda _: None
-    done: anyio.Event = field(default_factory=anyio.Event)
+    done: anyio.Event = msgspec.field(default_factory=anyio.Event)
     value: Any = None
     error: Exception | None = None
 

@@ -160,6 +160,7 @@ async def test_what_came_while_the_process_stood_still_is_no_silence():
 
     with pytest.raises(TimeoutError), Silence(0.05) as quiet:
         asyncio.get_running_loop().call_soon(wake)
-        async for chunk in quiet.during(stream.iter_any()):
+        async for chunk in stream.iter_any():
+            quiet.hear()
             heard.append(chunk)
     assert heard == [b"in time"]

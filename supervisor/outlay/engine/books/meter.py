@@ -12,7 +12,7 @@ An account may have any number of holds open.
 import math
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Protocol
 
 import anyio.lowlevel
@@ -51,17 +51,6 @@ class Meter:
         self.overrun: str | None = None
         """What is wrong, once a call has cost more than was held for it."""
 
-    def promise(self, amount: Amount) -> ExitStack:
-        """It lasts until what is returned is closed."""
-
-        def end() -> None:
-            self.promised -= amount
-            self.changed.send()
-
-        self.promised += amount
-        (promise := ExitStack()).callback(end)
-        return promise
-
     @contextmanager
     def open(self, most: Amount, waiting: Callable[[], None] = lambda: None) -> Iterator["Hold"]:
         """The run must have room for `most`. `waiting` is called if a cap is out of reach.
@@ -69,7 +58,7 @@ class Meter:
         Raises `Fatal` once any call has cost more than was held, even one that was cancelled.
         """
         self._stop_if_overrun()
-        hold = Hold(self, self.promise(most), waiting)
+        hold = Hold(self, Promise(self, most), waiting)
         try:
             yield hold
         finally:
@@ -86,8 +75,21 @@ class Meter:
             raise Fatal(self.overrun)
 
 
+class Promise:
+    """Keeps an amount from others until it is closed."""
+
+    def __init__(self, meter: Meter, amount: Amount) -> None:
+        self._meter, self._amount = meter, amount
+        meter.promised += amount
+
+    def close(self) -> None:
+        self._meter.promised -= self._amount
+        self._amount = NOTHING
+        self._meter.changed.send()
+
+
 class Hold:
-    def __init__(self, meter: Meter, promise: ExitStack, waiting: Callable[[], None]) -> None:
+    def __init__(self, meter: Meter, promise: Promise, waiting: Callable[[], None]) -> None:
         self._meter, self._recorder, self._waiting = meter, meter.recorder, waiting
         self._tenant = meter.recorder.state.tenant
         self._promise = promise
@@ -150,7 +152,6 @@ class Hold:
             self.settle(_lost(self._call, "The call ended with no word of its cost."))
         self._release((self._cost or NOTHING).nano_usd)
         self._promise.close()
-        self._meter.changed.send()
 
     def _release(self, cost: int) -> None:
         if self._meter.shared and self._shared_as:

@@ -103,7 +103,7 @@ class Allowance:
             if not self.refusal(sized[-1]):
                 return sized[-1]
         least = _output(request, policy.LEAST_OUTPUT)
-        appetite = sized[-1].appetite._replace(least=least)
+        appetite = msgspec.structs.replace(sized[-1].appetite, least=least)
         barest = sized[-1]._replace(appetite=appetite, kept=self._owed_by(request))
         return None if self.refusal(barest) else barest
 
@@ -130,7 +130,7 @@ class Allowance:
         unspent = msgspec.structs.replace(purse.unspent, nano_usd=self._money_left())
         held = purse.held and purse.held + Amount(int(_SLIGHT_SHARE * unspent.nano_usd))
         kept, rivals = purse.kept + order.kept, purse.rivals + at_once - 1
-        purse = purse._replace(unspent=unspent, held=held, kept=kept, rivals=rivals)
+        purse = msgspec.structs.replace(purse, unspent=unspent, held=held, kept=kept, rivals=rivals)
         if purse.held and (purse.unspent - purse.held).lacks(order.need.worst):
             return None
         return policy.max_tokens(order.quote, order.appetite, purse)

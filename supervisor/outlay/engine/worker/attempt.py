@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import anyio
 import anyio.lowlevel
 import msgspec
+from msgspec.structs import replace
 
 from outlay import events
 from outlay.engine.books.meter import Hold, Meter, settlement
@@ -33,8 +33,7 @@ if TYPE_CHECKING:
 _FINISHED = ("end_turn", "stop_sequence", "tool_use")
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(msgspec.Struct, frozen=True):
     """A call that a worker wants made."""
 
     request: Request
@@ -137,14 +136,14 @@ class Attempts:
         tariff = self._assignment.tariffs(request.model)
         paid = reply.charge(quote, tariff, request.size, request.blocks)
         missed = uncounted(reply.counts.usage, quote.prompt, self._worker.room_for_thinking)
-        return paid._replace(arrears=tariff.cost(Usage(output=missed)))
+        return replace(paid, arrears=tariff.cost(Usage(output=missed)))
 
 
 def _replied(
     call: events.ModelCalled, order: Order, reply: Reply, paid: Charge
 ) -> events.ModelReplied:
     kept = usable(reply, order.purpose)
-    return msgspec.structs.replace(
+    return replace(
         settlement(call, reply, paid),
         content=[] if reply.stop_reason == "refusal" else reply.content,
         kept=kept,

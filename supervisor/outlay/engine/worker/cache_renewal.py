@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Literal, Self
 
 import anyio
+from msgspec.structs import replace
 
 from outlay.concurrency import task_group
 from outlay.engine.books.clock import Clock
@@ -69,7 +70,7 @@ class CacheRenewal(anyio.AsyncContextManagerMixin):
         worker, (*_, run) = assignment.worker, assignment.account.lineage()
         request = Request.again(assignment.preamble, worker.conversation)
         quote, purse = attempts.quote(request), assignment.purse("renewal")
-        need, purse = quote.need(1), purse._replace(unspent=purse.unspent - purse.held)
+        need, purse = quote.need(1), replace(purse, unspent=purse.unspent - purse.held)
         if policy.lacking(need, purse) or not _money_is_scarcest(run, need.likely):
             return None
         if self._controls.paused or attempts.outage.wait:

@@ -7,10 +7,11 @@ import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import Self, TypeVar
 
 import anyio
 import anyio.to_thread
+import msgspec
 
 from outlay import events
 from outlay.concurrency import task_group
@@ -34,7 +35,7 @@ from outlay_workers.files.credentials import private_places
 T = TypeVar("T")
 
 
-class Cover(NamedTuple):
+class Cover(msgspec.Struct, frozen=True):
     """What a call needs from the history before it may start."""
 
     planned: Collection[Change] = ()

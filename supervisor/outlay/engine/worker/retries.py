@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import anyio
+from msgspec.structs import replace
 
 from outlay import events
 from outlay.engine.books.controls import Controls
@@ -118,7 +119,7 @@ class Retries:
         appetite = order.appetite
         most = min(appetite.most, self.most_output(order.request))
         enough = 0 if self._assignment.short_of_time else appetite.enough
-        return policy.max_tokens(quote, appetite._replace(enough=enough, most=most), purse)
+        return policy.max_tokens(quote, replace(appetite, enough=enough, most=most), purse)
 
     async def _wait_for_room(self, order: Order, quote: Quote) -> None:
         def has_room() -> bool:

@@ -3,6 +3,8 @@
 import functools
 from typing import Literal
 
+from msgspec.structs import replace
+
 from outlay import events
 from outlay.engine.books.meter import Meter
 from outlay.engine.books.recorder import Recorder
@@ -27,7 +29,7 @@ _TURNS_AFTER_FAILED_SUMMARY = 5
 _MOST_FRUITLESS_RESTARTS = 3
 _DIGEST_SIZES = (20_000, 8_000, 1_500)
 _SUMMARY = Appetite(policy.LEAST_OUTPUT, policy.USEFUL_OUTPUT, policy.USEFUL_OUTPUT, 16_000)
-_LAST_WORDS = _SUMMARY._replace(least=512)
+_LAST_WORDS = replace(_SUMMARY, least=512)
 
 
 class Summaries:
@@ -162,4 +164,4 @@ class Summaries:
             return purse
         out_of_reach = Amount(int(beyond_cap))
         kept = purse.kept.beyond(out_of_reach)
-        return purse._replace(unspent=purse.unspent - out_of_reach, kept=kept)
+        return replace(purse, unspent=purse.unspent - out_of_reach, kept=kept)

@@ -1,7 +1,8 @@
 """Decides which of the calls that a worker is ready to make may run."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+
+import msgspec
 
 from outlay import events
 from outlay.engine.books.interruptions import cut_short, summary_of
@@ -19,8 +20,7 @@ from outlay_protocol.messages import Effect, Intent, ToolSpec
 from outlay_workers.contract import Forbidden
 
 
-@dataclass(frozen=True)
-class Cleared:
+class Cleared(msgspec.Struct, frozen=True):
     call: OpenCall
     tool: ToolSpec
     intent: Intent
@@ -54,12 +54,11 @@ class Cleared:
         )
 
 
-@dataclass
-class Ruling:
+class Ruling(msgspec.Struct):
     """A call that is in none of these waits for a later ruling."""
 
-    cleared: list[Cleared] = field(default_factory=list)
-    refused: list[tuple[OpenCall, Envelope]] = field(default_factory=list)
+    cleared: list[Cleared] = []
+    refused: list[tuple[OpenCall, Envelope]] = []
     delay: float = 0.0
     needs_person: OpenCall | None = None
     needs_budget: Amount | None = None

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 
 import anyio
 import anyio.lowlevel
@@ -12,7 +12,7 @@ import msgspec
 from outlay import events
 from outlay.engine.books.controls import Controls
 from outlay.engine.books.interruptions import cut_short
-from outlay.engine.books.meter import Meter
+from outlay.engine.books.meter import Meter, Promise
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
 from outlay.engine.books.treasury import Treasury
@@ -178,7 +178,7 @@ class ToolTurn:
         self, cleared: list[Cleared], changer: Intent | None, delay: float
     ) -> bool:
         calls = Amount(tool_calls=sum(each.counted for each in cleared))
-        with self._meter.promise(calls) as promise:
+        with closing(Promise(self._meter, calls)) as promise:
             await anyio.sleep(delay)
             around = self._history.around(self._worker.id, changer)
             async with self._fees.held_for(cleared), around as cover:
@@ -205,12 +205,14 @@ class ToolTurn:
             await self._recorder.commit(durable=changes)
         for each in batch:
             self._fees.started(each)
+        callers = [c.call.id for c in batch if c.tool.takes_context and not is_built_in(c.tool)]
+        if not callers:
+            return await self._watchdog.run(batch, cover, {})
         # A tab for each, or one tool's wrap-up would stop the agents in the others.
         async with AsyncExitStack() as tabs:
             endpoints = {
-                each.call.id: await tabs.enter_async_context(self._tabs.for_tools(self._assignment))
-                for each in batch
-                if each.tool.takes_context and not is_built_in(each.tool)
+                call_id: await tabs.enter_async_context(self._tabs.for_tools(self._assignment))
+                for call_id in callers
             }
             return await self._watchdog.run(batch, cover, endpoints)
 
