@@ -36,7 +36,7 @@ class Amount(msgspec.Struct, frozen=True, gc=False):
         return self.nano_usd / NANO
 
     def __add__(self, other: "Amount") -> "Amount":
-        # Spelled out, like the next, because every turn does dozens of these.
+        # Spelled out, like `-` and `beyond`, because every turn does dozens of these.
         return Amount(
             self.nano_usd + other.nano_usd,
             self.tokens + other.tokens,
@@ -63,9 +63,11 @@ class Amount(msgspec.Struct, frozen=True, gc=False):
 
     def beyond(self, other: "Amount") -> "Amount":
         """How far each part passes `other`'s, or zero."""
-        usd, tokens, steps, calls = (self - other).parts()
         return Amount(
-            usd * (usd > 0), tokens * (tokens > 0), steps * (steps > 0), calls * (calls > 0)
+            self.nano_usd - other.nano_usd if self.nano_usd > other.nano_usd else 0,
+            self.tokens - other.tokens if self.tokens > other.tokens else 0,
+            self.steps - other.steps if self.steps > other.steps else 0,
+            self.tool_calls - other.tool_calls if self.tool_calls > other.tool_calls else 0,
         )
 
     def within(self, other: "Amount") -> "Amount":

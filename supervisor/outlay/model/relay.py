@@ -1,6 +1,5 @@
 """Passes another program's request to the server, and its response back as it comes."""
 
-import json
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, cast
 
@@ -11,10 +10,10 @@ import msgspec
 
 from outlay.model.failures import UNREADABLE, Failure
 from outlay.model.passing import Outlet, Passing
+from outlay.model.reader import ReplyReader
 from outlay.model.redaction import Redactor
 from outlay.model.reply import Reply
 from outlay.model.routes import CONNECT_TIMEOUT, hurry, is_plain, request_id, take_refusal
-from outlay.model.sse import EventReader
 
 _SENT_ON = ("anthropic-beta", "anthropic-version", "user-agent", "x-app", "x-claude-code-")
 _SENT_BACK = (
@@ -90,26 +89,16 @@ class Relay:
 
 
 class _Listener:
-    """Reads the reply from a stream or a JSON object. What it can't read still gets through."""
+    """Reads the reply as it passes. What it can't read still gets through."""
 
     def __init__(self, reply: Reply) -> None:
-        self._reply, self._stream = reply, EventReader(reply.take)
-        self._whole: bytearray | None = None
-        self._begun = self._lost = False
+        self._reply, self._reader, self._lost = reply, ReplyReader(reply), False
 
     def hear(self, chunk: bytes | None) -> None:
         """None is the end."""
-        if not self._begun and (start := (chunk or b"").lstrip()):
-            self._begun, self._whole = True, bytearray() if start[:1] == b"{" else None
         try:
-            if self._lost:
-                return
-            if self._whole is None:
-                self._stream.close() if chunk is None else self._stream.feed(chunk)
-            elif chunk is None:
-                self._reply.take(json.loads(self._whole))
-            else:
-                self._whole += chunk
+            if not self._lost:
+                self._reader.close() if chunk is None else self._reader.feed(chunk)
         except UNREADABLE as error:
             self._lost = True
             self._reply.failure = Failure(f"The server's reply can't be read: {error!r}", "passing")

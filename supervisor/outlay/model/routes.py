@@ -1,10 +1,11 @@
 """The ways that a request can take to the server. Each fills in a `Reply` as the answer streams."""
 
 import asyncio
+import functools
 import json
 import math
 import urllib.request
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import aiohttp
@@ -14,10 +15,10 @@ import httpx2
 import msgspec
 
 from outlay.model.clients import MOST_CONNECTIONS
-from outlay.model.failures import TIMEOUTS, Failure, refusal
+from outlay.model.failures import TIMEOUTS, refusal
+from outlay.model.reader import ReplyReader
 from outlay.model.reply import Reply
 from outlay.model.silence import Silence
-from outlay.model.sse import EventReader
 from outlay_protocol.text import one_line, well_formed
 
 CONNECT_TIMEOUT = 10.0
@@ -89,8 +90,13 @@ class AsBytes:
             stream=True,
             options={"timeout": timeout, "headers": {"Content-Type": "application/json"}},
         )
+        reply.request_id, reader = request_id(response.headers), ReplyReader(reply)
         try:
-            await _read(response.headers, response.aiter_bytes(), reply)
+            with anyio.CancelScope() as reading:
+                async for chunk in response.aiter_bytes():
+                    reader.feed(chunk)
+                    hurry(reading, reply)
+                reader.close()
         finally:
             with anyio.CancelScope(shield=True):
                 await response.aclose()
@@ -113,8 +119,7 @@ class Direct:
     async def send(self, body: bytes, reply: Reply, silence: float) -> None:
         if self._redirected:
             return await self._redirected.send(body, reply, silence)
-        # Connecting gives up first, which proves that nothing was sent.
-        timeout = aiohttp.ClientTimeout(connect=min(CONNECT_TIMEOUT, silence))
+        timeout = _connecting_within(silence)
         post = self._open().post(
             self._url, data=_Body(body, reply), timeout=timeout, allow_redirects=False
         )
@@ -124,11 +129,13 @@ class Direct:
                 async with post as response:
                     status, headers = response.status, response.headers
                     if status < 300:
-                        return await _read(headers, _in_gulps(response, quiet), reply)
+                        return await _read_in_gulps(response, quiet, reply)
                     said = await response.read()
         except (aiohttp.ClientError, TimeoutError):
             if status < 300:  # If not, the status has said enough.
                 raise
+        if status < 300:  # Its reading was cut short, as nothing more of use could come.
+            return None
         if status >= 400 or "location" not in headers:
             return take_refusal(status, _json_or_text(said), headers, reply)
         # The SDK knows what may follow a redirect.
@@ -151,6 +158,12 @@ class Direct:
         return self._session
 
 
+@functools.lru_cache
+def _connecting_within(silence: float) -> aiohttp.ClientTimeout:
+    """Connecting gives up first, which proves that nothing was sent."""
+    return aiohttp.ClientTimeout(connect=min(CONNECT_TIMEOUT, silence))
+
+
 class _Body(aiohttp.BytesPayload):
     """The head of a request is sent with the start of this, so until then nothing has left."""
 
@@ -171,31 +184,21 @@ def take_refusal(status: int, body: object, headers: Mapping[str, str], reply: R
     reply.billable |= status in TIMEOUTS
 
 
-async def _read(headers: Mapping[str, str], chunks: AsyncIterator[bytes], reply: Reply) -> None:
-    reply.request_id, stream = request_id(headers), EventReader(reply.take)
-    if headers.get("content-type", "").startswith(("application/json", "text/html")):
-        _take_unstreamed(b"".join([chunk async for chunk in chunks]), stream, reply)
-        return
-    with anyio.CancelScope() as reading:
-        async for chunk in chunks:
-            stream.feed(chunk)
-            hurry(reading, reply)
-        stream.close()
-
-
-async def _in_gulps(response: aiohttp.ClientResponse, quiet: Silence) -> AsyncIterator[bytes]:
+async def _read_in_gulps(response: aiohttp.ClientResponse, quiet: Silence, reply: Reply) -> None:
     """Waking for each delta of a long reply costs more than reading it, so they are let gather."""
+    reply.request_id, reader = request_id(response.headers), ReplyReader(reply)
     stream, reads = response.content, 0
-    quiet.hear()
-    while chunk := await stream.readany():
+    while not stream.at_eof():
         quiet.hear()
-        yield chunk
-        reads += 1
+        hurry(quiet.scope, reply)
         line = response.connection and response.connection.transport
         if line and reads > _READS_AT_ONCE and not stream.is_eof():
             line.pause_reading()
             await asyncio.sleep(_GATHERING_SECONDS)
             line.resume_reading()
+        reader.feed(await stream.readany())
+        reads += 1
+    reader.close()
 
 
 def _json_or_text(body: bytes) -> object:
@@ -204,17 +207,6 @@ def _json_or_text(body: bytes) -> object:
         return json.loads(text)
     except ValueError:
         return text
-
-
-def _take_unstreamed(body: bytes, stream: EventReader, reply: Reply) -> None:
-    if body.lstrip().startswith(b"{"):
-        reply.take(json.loads(body))
-    elif body.lstrip().startswith(b"<"):
-        problem = "The server sent a web page, not a reply: check ANTHROPIC_BASE_URL."
-        reply.failure = Failure(problem, "passing")
-    else:  # A stream under the wrong content type.
-        stream.feed(body)
-        stream.close()
 
 
 def hurry(reading: anyio.CancelScope, reply: Reply) -> None:

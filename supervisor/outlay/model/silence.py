@@ -18,10 +18,12 @@ class Silence:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._loop = seconds, asyncio.get_running_loop()
         self._heard = self._loop.time()
-        self._scope = anyio.CancelScope()
+        self._has_fallen = False
+        self.scope = anyio.CancelScope()
+        """Cancelling it leaves the block with no error."""
 
     def __enter__(self) -> Self:
-        self._scope.__enter__()
+        self.scope.__enter__()
         self._timer = self._loop.call_later(self._seconds, self._look, False)
         return self
 
@@ -30,10 +32,12 @@ class Silence:
         kind: type[BaseException] | None,
         error: BaseException | None,
         trace: TracebackType | None,
-    ) -> None:
+    ) -> bool:
         self._timer.cancel()
-        if self._scope.__exit__(kind, error, trace):
+        was_cancelled = self.scope.__exit__(kind, error, trace)
+        if was_cancelled and self._has_fallen:
             raise TimeoutError
+        return was_cancelled
 
     def hear(self) -> None:
         self._heard = self._loop.time()
@@ -41,6 +45,7 @@ class Silence:
     def _look(self, again: bool) -> None:
         left = self._heard + self._seconds - self._loop.time()
         if left <= 0 and again:
-            self._scope.cancel()
+            self._has_fallen = True
+            self.scope.cancel()
         else:
             self._timer = self._loop.call_later(max(left, _SECOND_LOOK), self._look, left <= 0)

@@ -39,6 +39,8 @@ class Account:
 
     @property
     def limit(self) -> Amount:
+        if not self.parent:  # The run has nobody to borrow from or give back to.
+            return self.allocated
         return self.allocated + self.borrowed - self.reclaimed
 
     @property

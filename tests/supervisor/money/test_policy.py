@@ -1,5 +1,6 @@
 """The money policy's rules, for any purse."""
 
+import msgspec
 import pytest
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
@@ -61,7 +62,7 @@ def test_a_call_that_goes_fits_beside_those_in_flight_and_spares_what_is_kept(ca
 @given(calls())
 def test_with_nothing_in_flight_a_call_never_waits_and_gets_what_it_wants_if_that_fits(call):
     quote, appetite, purse = call
-    purse = purse._replace(held=NOTHING)
+    purse = msgspec.structs.replace(purse, held=NOTHING)
     output, wanted = policy.max_tokens(quote, appetite, purse), min(appetite.wanted, appetite.most)
     assert output
     assert output >= wanted or policy.lacking(quote.need(output + 1), purse)

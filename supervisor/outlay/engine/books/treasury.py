@@ -57,10 +57,12 @@ class Treasury:
             kept = sum(map(self._floor, others), kept)
             own = sum(map(self._spare, self._waiting_for(worker)), own)
             rivals = max(1, min(len(self._movers()), self._state.settings.workers))
-        # A tool call that is promised will be spent in full, unlike a hold.
-        calls = Amount(tool_calls=self._meter.promised.tool_calls)
-        held = run.held + self._meter.promised - calls
-        return Purse(run.unspent - calls, held, kept, own, rivals, run.unconfirmed)
+        unspent, held = run.unspent, run.held
+        if promised := self._meter.promised:
+            # A tool call that is promised will be spent in full, unlike a hold.
+            calls = Amount(tool_calls=promised.tool_calls)
+            unspent, held = unspent - calls, held + promised - calls
+        return Purse(unspent, held, kept, own, rivals, run.unconfirmed)
 
     def holds_up(self, worker: str) -> bool:
         """It waits for money or for a person."""

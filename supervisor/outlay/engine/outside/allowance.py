@@ -4,11 +4,10 @@ A call that may lead to another leaves the price of its conversation's wrap-up, 
 for each other conversation that is under way.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import anyio
-import msgspec
+from msgspec.structs import replace
 
 from outlay.engine.books.meter import Meter
 from outlay.engine.books.stops import Stop
@@ -103,7 +102,7 @@ class Allowance:
             if not self.refusal(sized[-1]):
                 return sized[-1]
         least = _output(request, policy.LEAST_OUTPUT)
-        appetite = msgspec.structs.replace(sized[-1].appetite, least=least)
+        appetite = replace(sized[-1].appetite, least=least)
         barest = sized[-1]._replace(appetite=appetite, kept=self._owed_by(request))
         return None if self.refusal(barest) else barest
 
@@ -127,10 +126,10 @@ class Allowance:
     def max_tokens(self, order: Order, at_once: int) -> int | None:
         """None if it should wait for other calls to end. `at_once` counts the program's own."""
         purse = self._purse(order)
-        unspent = msgspec.structs.replace(purse.unspent, nano_usd=self._money_left())
+        unspent = replace(purse.unspent, nano_usd=self._money_left())
         held = purse.held and purse.held + Amount(int(_SLIGHT_SHARE * unspent.nano_usd))
         kept, rivals = purse.kept + order.kept, purse.rivals + at_once - 1
-        purse = msgspec.structs.replace(purse, unspent=unspent, held=held, kept=kept, rivals=rivals)
+        purse = replace(purse, unspent=unspent, held=held, kept=kept, rivals=rivals)
         if purse.held and (purse.unspent - purse.held).lacks(order.need.worst):
             return None
         return policy.max_tokens(order.quote, order.appetite, purse)
@@ -161,7 +160,7 @@ class Allowance:
     def _budget(self) -> Amount:
         """The run's, as far as its tenant's cap allows."""
         run = self._state.ledger.run
-        return msgspec.structs.replace(run.limit, nano_usd=run.spent.nano_usd + self._money_left())
+        return replace(run.limit, nano_usd=run.spent.nano_usd + self._money_left())
 
     def _owed_by(self, request: OutsideRequest) -> Amount:
         return NOTHING if request.is_main else self._owed

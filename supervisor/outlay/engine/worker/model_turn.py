@@ -1,5 +1,7 @@
 """A worker's turns with the model: what it is told, and what each kind of reply leads to."""
 
+import bisect
+
 from outlay import events
 from outlay.engine.books.recorder import Recorder
 from outlay.engine.books.stops import Stop
@@ -87,7 +89,7 @@ class ModelTurn:
         if state.limits.is_slice:
             return None
         left, seconds = self._assignment.available(), self._assignment.seconds_left()
-        passed = sum(self._share_used(left, seconds) >= share for share in _THRESHOLDS)
+        passed = bisect.bisect(_THRESHOLDS, self._share_used(left, seconds))
         if told is not None and passed <= told:
             return None
         shared = len(state.unfinished) > 1

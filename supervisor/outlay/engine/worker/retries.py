@@ -105,7 +105,7 @@ class Retries:
                 await self._sit_out(self._outage.failure)
             elif works and not policy.may_go(need, purse):
                 await self._assignment.wait_for_budget(need, self._slot.leave)
-            elif stop := refusal(need, purse):
+            elif not works and (stop := refusal(need, purse)):
                 raise stop
             elif works and not self._slot.taken:
                 await self._slot.take()

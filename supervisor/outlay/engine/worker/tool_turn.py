@@ -201,8 +201,10 @@ class ToolTurn:
         batch = [each for each in cleared if each.tool.name != delegate.name]
         # If a crash loses the start of a read, it merely runs again, unless calls are rationed.
         changes = any(each.effect != "read" for each in batch)
-        if batch and (changes or self._recorder.state.budget.tool_calls):
+        is_rationed = batch and self._recorder.state.budget.tool_calls
+        if changes or is_rationed or any(each.tool.host for each in batch):
             await self._recorder.commit(durable=changes)
+            await anyio.lowlevel.checkpoint_if_cancelled()
         for each in batch:
             self._fees.started(each)
         callers = [c.call.id for c in batch if c.tool.takes_context and not is_built_in(c.tool)]

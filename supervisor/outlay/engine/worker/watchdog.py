@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 
 import anyio
-import anyio.lowlevel
 import msgspec
 
 from outlay import events
@@ -27,23 +26,20 @@ class Watchdog:
         self, worker: str, slot: ProcessSlot, hosted: Toolbox, report: Report, recorder: Recorder
     ) -> None:
         self._worker, self._slot, self._hosted, self._report = worker, slot, hosted, report
-        self._emit, self._commit, self._log = recorder.emit, recorder.commit, recorder.log
+        self._emit, self._log = recorder.emit, recorder.log
         self._clock, self._suspended = recorder.clock, recorder.clock.suspended
         self._on_other_machines = bool(recorder.state.settings.nats)
 
     async def run(self, batch: list[Cleared], cover: Cover, endpoints: dict[str, Endpoint]) -> bool:
         """Returns whether the process lived through it."""
         remote = {each.call.id: each for each in batch if not each.tool.host}
-        if has_hosted := len(remote) < len(batch):
-            await self._commit(durable=False)
         await self._log.confirm()
-        await anyio.lowlevel.checkpoint_if_cancelled()
         proceed = Proceed(list(remote), cover.shields)
         if not self._on_other_machines:  # Hosts have leases of their own, and other clocks.
             until = self._log.tenure.until
             warrant = None if until == math.inf else Warrant(until, cover.mark)
             proceed = Proceed(list(remote), cover.shields, endpoints, warrant)
-        if not has_hosted:
+        if len(remote) == len(batch):
             return await self._watch(remote, proceed)
         async with task_group() as hosting:
             for each in batch:
