@@ -10,15 +10,15 @@ from pathlib import Path
 
 import click
 
-from benchmarks import comparisons, journals, outlay_only, proxy
+from benchmarks import bills, journals, outlay_only, proxy, speed
 from benchmarks.bench import NAMES, Bench
 from benchmarks.report import print_table, print_targets
 
 COMPARISONS = {
-    "cpu": comparisons.cpu,
-    "crowd": comparisons.crowd,
-    "bill": comparisons.bill,
-    "ceiling": comparisons.ceiling,
+    "cpu": speed.cpu,
+    "crowd": speed.crowd,
+    "bill": bills.bill,
+    "ceiling": bills.ceiling,
 }
 OUTLAY_ONLY = {
     "recovery": outlay_only.recovery,

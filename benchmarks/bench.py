@@ -122,6 +122,12 @@ class Bench:
         return found
 
     @contextlib.contextmanager
+    def everyone(self) -> Iterator[dict[str, Measure]]:
+        """All the contenders' processes at once, so that they can take turns."""
+        with contextlib.ExitStack() as stack:
+            yield {name: stack.enter_context(self.process_of(name)) for name in self.contenders}
+
+    @contextlib.contextmanager
     def noting_failure(self, what: str) -> Iterator[None]:
         print(f"  {what}", file=sys.stderr)
         try:

@@ -8,32 +8,33 @@ import asyncio
 import os
 import subprocess
 import sys
-import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from benchmarks import tools
 from benchmarks.bench import Bench, Failed
+from benchmarks.cpu_time import stopwatch
 from benchmarks.trial import MODEL, Job, Trial
 from outlay import tool
 
 _LAST_STEP = "BENCHMARK_LAST_STEP"
 _READING = "cpu-seconds.txt"
 _START_UP_SECONDS = 1.5
-_at_first = 0.0
+_stopwatches: list[Callable[[], float]] = []
 
 
 @tool(effect="read")
 async def lookup(query: str, size: int) -> str:
     """Look something up."""
-    global _at_first
     step = query.rpartition(" ")[2]
     if step == "0":
         await asyncio.sleep(_START_UP_SECONDS)  # A spare process is still to start.
-        _at_first = _others_seconds() + time.process_time()
+        _keeper, command, *_ = psutil.Process().parents()
+        _stopwatches.append(stopwatch(command))
     elif step == os.environ[_LAST_STEP]:
-        Path(_READING).write_text(str(time.process_time() + _others_seconds() - _at_first))
+        Path(_READING).write_text(str(_stopwatches.pop()()))
     return await tools.lookup(query, size)
 
 
@@ -49,22 +50,3 @@ def cpu_seconds(bench: Bench, steps: int) -> float:
     if run.returncode or not reading.exists():
         raise Failed(f"the command exited with {run.returncode}")
     return float(reading.read_text())
-
-
-def tree_seconds(root: psutil.Process) -> float:
-    own = _seconds_of(root)  # First, since finding the others takes a while.
-    return own + sum(map(_seconds_of, root.children(recursive=True)))
-
-
-def _others_seconds() -> float:
-    """Of the command and its descendants, less this one, which spends a while on finding them."""
-    _keeper, command, *_ = psutil.Process().parents()
-    everyone = command, *command.children(recursive=True)
-    return sum(_seconds_of(each) for each in everyone if each.pid != os.getpid())
-
-
-def _seconds_of(process: psutil.Process) -> float:
-    if sys.platform != "linux":
-        return sum(process.cpu_times()[:2])
-    # The clock that `clock_getcpuclockid` names. psutil's 10 ms ticks are worth five turns each.
-    return time.clock_gettime(~process.pid << 3 | 2)

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.bench import Bench, Failed, Measured
-from benchmarks.comparisons import RUNAWAY
+from benchmarks.bills import RUNAWAY
 from benchmarks.contenders.outlay_tools import HANG_LIMIT
 from benchmarks.report import verdict
 from benchmarks.trial import Job, Trial

@@ -13,6 +13,7 @@ from contextlib import AbstractAsyncContextManager
 import msgspec
 import psutil
 
+from benchmarks.cpu_time import stopwatch
 from benchmarks.trial import Job, Outcome, Round, Solve, Trial, Worker
 
 _MB = 2**20
@@ -39,29 +40,18 @@ async def measure(start: Start, trial: Trial) -> Outcome:
             await asyncio.sleep(_SETTLING_SECONDS)
         for _ in range(trial.rounds):
             tasks = [trial.job.task() for _ in range(trial.runs)]
-            cpu, wall = _cpu_seconds(), time.perf_counter()
+            cpu, wall = stopwatch(psutil.Process()), time.perf_counter()
             if trial.at_once:
                 await asyncio.gather(*map(attempt, tasks))
             else:
                 for task in tasks:
                     await attempt(task)
             wall = time.perf_counter() - wall
-            rounds.append(Round(_cpu_seconds() - cpu, wall))
+            rounds.append(Round(cpu(), wall))
         idle = _idle_workers()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak_mb = peak / (_MB if sys.platform == "darwin" else 2**10)
     return Outcome(rounds, sum(bool(answer.strip()) for answer in answers), errors, peak_mb, idle)
-
-
-def _cpu_seconds() -> float:
-    """Of this process and all its descendants, those that have ended included."""
-    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
-    seconds = time.process_time() + ended.ru_utime + ended.ru_stime
-    for descendant in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            times = descendant.cpu_times()
-            seconds += times.user + times.system + times.children_user + times.children_system
-    return seconds
 
 
 def _idle_workers() -> list[Worker]:

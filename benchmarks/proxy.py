@@ -17,7 +17,7 @@ import aiohttp
 import psutil
 
 from benchmarks.bench import Bench, Failed, apart_with
-from benchmarks.command import tree_seconds
+from benchmarks.cpu_time import others_seconds
 from benchmarks.report import print_table, verdict
 from benchmarks.trial import FINISHED, MODEL, Job, Trial
 
@@ -70,7 +70,7 @@ def measure(bench: Bench) -> None:
 
 async def _figures(proxy: Proxy) -> Figures:
     def cpu() -> float:
-        return tree_seconds(proxy.process) if proxy.process else 0
+        return others_seconds(proxy.process) if proxy.process else 0
 
     headers = {"x-api-key": proxy.key, "anthropic-version": "2023-06-01"}
     pool = aiohttp.TCPConnector(limit=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from benchmarks.bench import FRAMEWORKS, NAMES
 
@@ -20,32 +21,37 @@ def verdict(met: bool) -> str:
 
 @dataclass(frozen=True)
 class Target:
-    """A figure for each contender, where less is better."""
+    """Each contender's figure in each pass, where less is better. Their medians are compared."""
 
     measure: str
     unit: str
     """A format string for one figure."""
-    figures: Mapping[str, float]
+    passes: Mapping[str, Sequence[float]]
     times_better: float | None = None
     """Than the best framework. With None, Outlay's own figure must be at most 1."""
 
     def row(self) -> list[str]:
-        rivals = {name: self.figures[name] for name in FRAMEWORKS if name in self.figures}
-        best = min(rivals, key=lambda name: rivals[name], default="")
-        shown = {name: self.unit.format(figure) for name, figure in self.figures.items()}
-        ratio = self.figures.get("outlay")
+        figures = {name: median(each) for name, each in self.passes.items()}
+        best = min(figures.keys() & FRAMEWORKS, key=lambda name: figures[name], default="")
+        shown = {name: self.unit.format(figure) for name, figure in figures.items()}
+        ratio = figures.get("outlay")
         if ratio is not None and self.times_better:
-            ratio = ratio / rivals[best] if best else None
+            ratio = ratio / figures[best] if best else None
         most = 1 / (self.times_better or 1)
         return [
             self.measure,
             shown.get("outlay", ABSENT),
             f"{shown[best]} ({NAMES[best]})" if best else ABSENT,
             shown.get("bare", ABSENT),
-            ABSENT if ratio is None else f"{ratio:.2f}",
+            ABSENT if ratio is None else f"{ratio:.3f}{self._spread(best)}",
             f"at most {most:.2f} of the {'best framework' if self.times_better else 'cap'}",
             ABSENT if ratio is None else verdict(ratio <= most),
         ]
+
+    def _spread(self, rival: str) -> str:
+        pairs = zip(self.passes["outlay"], self.passes.get(rival, ()), strict=False)
+        ratios = [ours / theirs for ours, theirs in pairs]
+        return f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
 
 
 def print_targets(targets: Sequence[Target]) -> None:
