@@ -25,7 +25,8 @@ def nursery():
     import genai_prices.data  # noqa: F401
 
     import outlay.cli.driver
-    import outlay.model.gateway  # noqa: F401
+    import outlay.model.gateway
+    import outlay.model.sdk.sender  # noqa: F401
 
     near, far = _FORKING.Pipe()
     if not os.fork():

@@ -11,6 +11,7 @@ from outlay.engine.outside.request import OutsideRequest, check_countable, off_l
 from outlay.model.passing import Passing
 from outlay.model.reply import Reply
 from outlay.proxy.client import AsgiClient, Receive, Scope, Send
+from outlay_protocol.errors import UsageError
 
 if TYPE_CHECKING:
     from outlay.model.gateway import Gateway
@@ -56,6 +57,10 @@ class MessagesApi:
             raise Refusal(
                 404, f"Outlay serves only {served}, not {scope['method']} {scope['path']}."
             )
+        try:
+            await payer.gateway.load_sdk()  # Before any money is held.
+        except UsageError as error:
+            raise Refusal(502, str(error)) from error
         target = f"/v1{path}?{query.decode()}".removesuffix("?")
         if route == _PAID:
             return await _pay_for(target, client, payer)

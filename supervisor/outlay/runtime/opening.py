@@ -79,7 +79,7 @@ async def mcp_tools(
 async def model_and_processes(
     stack: AsyncExitStack, client: Any, workforce: Workforce, journal: Journal, settings: Settings
 ) -> tuple["Gateway", ProcessSource, "SharedTenants | None"]:
-    """Together, since importing the SDK takes seconds that the first process spends on starting."""
+    """Together, so that the first process starts while the prices, and any SDK, are loaded."""
     is_asyncio = on_asyncio()
 
     def connect() -> "Gateway":

@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import json
 import os
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -12,12 +14,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from outlay.model.clients import default_client
 from outlay.model.gateway import Gateway
+from outlay.model.login import plain_login
 from outlay.model.redaction import Redactor
 from outlay.model.reply import Reply
-from outlay.model.routes import AsBytes, Direct, route_for
+from outlay.model.sdk.clients import default_client
 from outlay.model.silence import Silence
+from outlay.testing import ScriptedModel
 
 MESSAGE = {
     "type": "message",
@@ -25,11 +28,12 @@ MESSAGE = {
     "stop_reason": "end_turn",
     "usage": {"input_tokens": 3, "output_tokens": 2},
 }
-ABOUT_THE_SDKS_RETRIES = {
-    "x-stainless-timeout",
-    "x-stainless-read-timeout",
-    "x-stainless-retry-count",
-}
+
+
+@pytest.fixture
+def no_proxies(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture
@@ -61,15 +65,53 @@ def both_ways(monkeypatch):
     return send
 
 
-@pytest.mark.parametrize("variable", ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"])
-async def test_the_requests_are_the_same(both_ways, monkeypatch, variable):
-    monkeypatch.delenv("ANTHROPIC_API_KEY")
-    monkeypatch.setenv(variable, "secret")
-    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Team: blue\nauthorization: Bearer mine")
+@pytest.mark.parametrize(
+    ("variables", "key"),
+    [
+        ({}, "a-key"),
+        ({"API_KEY": "", "AUTH_TOKEN": "a-token"}, "a-token"),
+        ({"AUTH_TOKEN": "a-token"}, "a-key"),
+        ({"PROFILE": "another"}, "a-key"),
+        ({"CUSTOM_HEADERS": "X-Team : a: b\r\nnothing\nauthorization: Bearer mine\n"}, "mine"),
+    ],
+)
+async def test_the_requests_are_the_same(both_ways, monkeypatch, variables, key):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"ANTHROPIC_{name}", value)
     (direct, sdk), _ = await both_ways(lambda request: web.json_response(MESSAGE))
-    assert sdk[1].keys() - direct[1].keys() <= {*ABOUT_THE_SDKS_RETRIES, "connection"}
-    assert {name: sdk[1][name] for name in direct[1]} == direct[1]
-    assert (direct[0], direct[1]["x-team"], direct[2]) == ("/base/v1/messages", "blue", b"{}")
+    assert direct[1].pop("user-agent") == "outlay"
+    about_the_sdk = ("user-agent", "x-stainless-", "connection")
+    assert direct[1] == {k: v for k, v in sdk[1].items() if not k.startswith(about_the_sdk)}
+    assert direct[1]["authorization"] == f"Bearer {key}"
+    assert (direct[0], direct[2]) == ("/base/v1/messages", b"{}")
+
+
+async def test_the_usual_server_is_the_sdks(monkeypatch, no_proxies):
+    monkeypatch.delenv("ANTHROPIC_BASE_URL", raising=False)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key")
+    async with default_client(on_asyncio=True) as client:
+        assert plain_login().url.host == client.base_url.host
+        assert plain_login().url.scheme == "https"
+
+
+async def test_an_sdk_that_is_loaded_late_has_the_login_that_was_read_at_first(monkeypatch):
+    async def handle(request):
+        heard.append((request.path, request.headers["authorization"], request.headers["x-team"]))
+        return moved(request)
+
+    app, heard = web.Application(), []
+    app.router.add_post("/{path:.*}", handle)
+    async with Server(app) as server:
+        with monkeypatch.context() as at_first:
+            at_first.setenv("ANTHROPIC_BASE_URL", str(server.make_url("/")))
+            at_first.setenv("ANTHROPIC_AUTH_TOKEN", "a-token")
+            at_first.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Team: blue")
+            at_first.delenv("ANTHROPIC_API_KEY", raising=False)
+            gateway = Gateway(None, Redactor(), on_asyncio=True)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "someone-elses")
+        await gateway.send(b"{}", reply := Reply(), 60)
+        await gateway.aclose()
+    assert (heard[-1], reply.complete) == (("/new", "Bearer a-token", "blue"), True)
 
 
 async def test_a_login_in_the_url_is_sent(both_ways):
@@ -131,23 +173,35 @@ async def test_the_replies_are_the_same(both_ways, answer):
 
 
 @pytest.mark.parametrize(
-    ("variables", "route"),
+    ("variables", "is_plain"),
     [
-        ({}, Direct),
-        ({"https_proxy": "http://127.0.0.1:9"}, AsBytes),
-        ({"all_proxy": "http://127.0.0.1:9", "no_proxy": "model.invalid"}, Direct),
-        ({"ANTHROPIC_BASE_URL": "https://me:secret@model.invalid"}, AsBytes),
+        ({}, True),
+        ({"https_proxy": "http://127.0.0.1:9"}, False),
+        ({"all_proxy": "http://127.0.0.1:9", "no_proxy": "model.invalid"}, True),
+        ({"ANTHROPIC_BASE_URL": "https://me:secret@model.invalid"}, False),
+        ({"ANTHROPIC_BASE_URL": "https://model.invalid?team=blue"}, False),
+        ({"ANTHROPIC_BASE_URL": "https://model.invalid:port"}, False),
+        ({"ANTHROPIC_BASE_URL": ""}, False),
+        ({"ANTHROPIC_API_KEY": "a-key\n"}, False),
+        ({"ANTHROPIC_API_KEY": "", "ANTHROPIC_PROFILE": "work"}, False),
     ],
 )
-async def test_what_it_cannot_do_is_left_to_the_sdk(monkeypatch, variables, route):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
+def test_what_it_cannot_do_is_left_to_the_sdk(monkeypatch, no_proxies, variables, is_plain):
     usual = {"ANTHROPIC_API_KEY": "a-key", "ANTHROPIC_BASE_URL": "https://model.invalid"}
     for name, value in (usual | variables).items():
         monkeypatch.setenv(name, value)
-    async with default_client(on_asyncio=True) as client:
-        assert type(route_for(client, own=True, on_asyncio=True)) is route
-        assert type(route_for(client, own=False, on_asyncio=True)) is AsBytes
+    assert bool(plain_login()) == is_plain
+
+
+@pytest.mark.slow
+def test_a_run_with_a_plain_key_never_loads_the_sdk(monkeypatch, tmp_path):
+    with ScriptedModel(["Done."]).serve(api_key="a-key") as url:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key")
+        command = [sys.executable, "-X", "importtime", "-m", "outlay", "run", "Do it."]
+        ran = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True)
+    loaded = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+    assert (ran.stdout.strip(), loaded & {"aiohttp", "anthropic"}) == ("Done.", {"aiohttp"})
 
 
 async def test_what_came_while_the_process_stood_still_is_no_silence():

@@ -13,7 +13,8 @@ from outlay.model.passing import Outlet, Passing
 from outlay.model.reader import ReplyReader
 from outlay.model.redaction import Redactor
 from outlay.model.reply import Reply
-from outlay.model.routes import CONNECT_TIMEOUT, hurry, is_plain, request_id, take_refusal
+from outlay.model.routes import CONNECT_TIMEOUT, hurry, request_id, take_refusal
+from outlay.model.sdk.clients import is_plain
 
 _SENT_ON = ("anthropic-beta", "anthropic-version", "user-agent", "x-app", "x-claude-code-")
 _SENT_BACK = (

@@ -1,35 +1,42 @@
-"""The SDK client that the gateway uses, and what its errors prove."""
+"""The SDK client that the gateway uses."""
 
 import inspect
 import os
 from typing import Any
 
-import aiohttp
 import anthropic
 import httpx2
 from anthropic import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 
+from outlay.model.login import Login
+from outlay.model.routes import MOST_CONNECTIONS, fits_a_header, is_web_address
 from outlay_protocol.errors import UsageError
 
-MOST_CONNECTIONS = 10_000
 _CONNECTIONS = httpx2.Limits(max_connections=MOST_CONNECTIONS)
 
 
-def default_client(*, on_asyncio: bool) -> anthropic.AsyncAnthropic:
+def default_client(login: Login | None = None, *, on_asyncio: bool) -> anthropic.AsyncAnthropic:
+    """A `login` holds good even if the variables have changed since it was read."""
+    stated: dict[str, Any] = {}
+    if login:
+        stated = {
+            login.kind: login.key,
+            "base_url": login.url,
+            "default_headers": login.custom_headers,
+        }
     # aiohttp parses in C, and its pool doesn't slow down as calls in flight multiply. But the SDK
     # can't send a login that is in the URL through it.
     by_aiohttp = on_asyncio and "@" not in os.environ.get("ANTHROPIC_BASE_URL", "")
     try:
         http = anthropic.DefaultAioHttpClient(limits=_CONNECTIONS) if by_aiohttp else None
-        client = anthropic.AsyncAnthropic(http_client=http)
+        client = anthropic.AsyncAnthropic(http_client=http, **stated)
     except anthropic.CredentialsError as error:
         raise UsageError(f"No credentials were found: set ANTHROPIC_API_KEY. ({error})") from error
     except (anthropic.AnthropicError, httpx2.InvalidURL, OSError) as error:
         raise UsageError(f"Can't set up the model's client: {error}") from error
     if not (client.api_key or client.auth_token or client.credentials):
         raise UsageError("There is no API key: set ANTHROPIC_API_KEY, or try `outlay demo`.")
-    key = client.api_key or client.auth_token or ""
-    if not (key.isascii() and key.isprintable()) or key != key.strip():
+    if not fits_a_header(client.api_key or client.auth_token or ""):
         raise UsageError(
             "The API key has a space or an odd character: set ANTHROPIC_API_KEY again."
         )
@@ -44,7 +51,7 @@ def tamed(client: Any) -> Any:
         )
     url = client.base_url.copy_with(userinfo=b"")
     # No wait would mend this, unlike a server that is down.
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65_535:
+    if not is_web_address(url):
         raise UsageError(f"{str(url)!r} is no http or https address: check ANTHROPIC_BASE_URL.")
     for layer in client.middleware:
         if isinstance(layer, BetaAutoResumeMiddleware | BetaRefusalFallbackMiddleware):
@@ -83,14 +90,6 @@ def _mistake(given: Any) -> str:
     )
 
 
-def never_left(error: BaseException | None) -> bool:
-    """Whether this transport error proves that no byte of the request was sent."""
-    # The SDK's aiohttp adapter reports every lost connection as a failure to connect.
-    if error and isinstance(error.__cause__, aiohttp.ClientError):
-        error = error.__cause__
-    if isinstance(error, aiohttp.ClientError):
-        unsent = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
-        refused = (aiohttp.NonHttpUrlClientError, aiohttp.ClientHttpProxyError)
-        return isinstance(error, (*unsent, *refused))
-    unconnected = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
-    return isinstance(error, (*unconnected, httpx2.UnsupportedProtocol, httpx2.ProxyError))
+def is_plain(client: Any) -> bool:
+    """Cloud clients rewrite the body and middleware may read it, so they need it as a dict."""
+    return type(client) is anthropic.AsyncAnthropic and not client.middleware

@@ -1,0 +1,1 @@
+"""All that needs the anthropic SDK, which is loaded only once something does."""
