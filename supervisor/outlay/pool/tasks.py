@@ -6,9 +6,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from outlay.pool.fair_share import FairShare, Holder
-from outlay.pool.link import GRACE_SECONDS, Link, until_ready
+from outlay.pool.link import GRACE_SECONDS, Link
 from outlay_protocol.mailbox import memory_pair
-from outlay_workers.loop import serve
+from outlay_workers.loop import take_assignment
 from outlay_workers.tools import AnyTool
 
 
@@ -17,14 +17,14 @@ class TaskLink:
 
     def __init__(self, tools: Mapping[str, AnyTool], group: TaskGroup) -> None:
         self.mailbox, self._far_end = memory_pair()
-        self.scope, self._ended = anyio.CancelScope(), anyio.Event()
+        self._scope, self._ended = anyio.CancelScope(), anyio.Event()
         self._ending = ""
         group.start_soon(self._live, tools)
 
     async def _live(self, tools: Mapping[str, AnyTool]) -> None:
         try:
-            with self.scope:
-                await serve(self._far_end, tools)
+            with self._scope:
+                await take_assignment(self._far_end, tools)
         except Exception as error:  # It ends this task, as a crash ends a process.
             self._ending = repr(error)
         finally:
@@ -33,7 +33,7 @@ class TaskLink:
                 await self._far_end.aclose()
 
     async def kill(self) -> str:
-        self.scope.cancel()
+        self._scope.cancel()
         with anyio.move_on_after(GRACE_SECONDS, shield=True):
             await self._ended.wait()
         with anyio.CancelScope(shield=True):
@@ -52,13 +52,8 @@ class Tasks:
         self, holder: Holder, workspace: str = "", waiting: Callable[[], None] | None = None
     ) -> Link:
         await self.places.acquire(holder)
-        try:
-            return await until_ready(TaskLink(self._tools, self._group))
-        except BaseException:
-            self.places.release(holder)
-            raise
+        return TaskLink(self._tools, self._group)
 
     def release(self, holder: Holder, link: Link | None) -> None:
-        if isinstance(link, TaskLink):
-            link.scope.cancel()
+        """A task that has been dismissed ends by itself."""
         self.places.release(holder)

@@ -34,8 +34,11 @@ class Replica:
                 await self._heard.until(lambda: self._wished)
                 sharing.start_soon(_unless_it_fails, *self._wished.pop())
 
+    def open_to_followers(self, run: Run) -> contextlib.AbstractContextManager[None]:
+        return self._hearing_wishes(run) if self._journal.is_shared else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def open_to_followers(self, run: Run) -> Iterator[None]:
+    def _hearing_wishes(self, run: Run) -> Iterator[None]:
         granted: set[_Share] = set()
 
         def grant(*wishes: _Share) -> None:

@@ -27,9 +27,11 @@ class Place:
     async def taken(self) -> AsyncIterator[None]:
         """It goes to another run for as long as only a person could move this one on."""
         await self._wait_for_turn()
+        if not self._controls.attended:
+            yield
+            return
         async with task_group() as watching:
-            if self._controls.attended:
-                watching.start_soon(self._give_up_while_stalled)
+            watching.start_soon(self._give_up_while_stalled)
             yield
             watching.cancel_scope.cancel()
 
