@@ -44,6 +44,7 @@ class RunLog:
         self._unwritten: list[Entry] = []
         self._unwanted: list[str] = []
         self._latest: list[Entry] = []
+        self._has_readers = False
         self.appended = self.submitted = self.stored = stored
         """The `seq` of the last event to be queued, to be sent for writing, and to be written."""
         self.queued = self._said_queued = False
@@ -102,6 +103,7 @@ class RunLog:
 
     def just_stored(self, after: int) -> list[events.AnyEvent]:
         """For a reader that keeps up, the events above `after`. For any other, none."""
+        self._has_readers = True
         if not self._latest or self._latest[0].event.seq > after + 1:
             return []
         return [events.decode(body) for event, body, _ in self._latest if event.seq > after]
@@ -159,8 +161,8 @@ class RunLog:
             self.failure = self.failure or failure
             raise self.failure from None
         if last > self.stored:
-            fits_a_page = sum(len(entry.body) for entry in batch) <= PAGE_BYTES
-            self.stored, self._latest = last, batch if fits_a_page else []
+            keeps = self._has_readers and sum(len(entry.body) for entry in batch) <= PAGE_BYTES
+            self.stored, self._latest = last, batch if keeps else []
             self.committed.send()
         if self._warning_due:
             await self._warn_if_first()
