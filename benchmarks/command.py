@@ -46,7 +46,10 @@ def cpu_seconds(bench: Bench, steps: int) -> float:
     (reading := bench.folder / _READING).unlink(missing_ok=True)
     with bench.serving(Trial(job=job)) as url:
         environment = bench.environment(ANTHROPIC_BASE_URL=url, **{_LAST_STEP: str(steps)})
-        run = subprocess.run(command, env=environment, cwd=bench.folder, capture_output=True)
+        # To a file, since a reader would be one more process than the peers share the cores with.
+        with (bench.folder / "output.txt").open("w") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            run = subprocess.run(command, env=environment, cwd=bench.folder, **streams)
     if run.returncode or not reading.exists():
         raise Failed(f"the command exited with {run.returncode}")
     return float(reading.read_text())

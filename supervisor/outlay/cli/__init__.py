@@ -27,7 +27,7 @@ for _module in (runs, records, report, people, tenants, usage, serve, worker):
 
 
 def main() -> None:
-    # The SDK's import alone makes 200,000 objects, which the default would scan over and over.
+    # The imports make up to 200,000 objects, which the default would scan over and over.
     # Older objects are still looked at often, or a server would keep ended runs for long.
     gc.set_threshold(20_000, 1, 1)
     atexit.register(gc.freeze)  # Or Python would take them all apart before it let the shell go on.

@@ -6,7 +6,7 @@ import os
 import select
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, TextIO, cast
 
 from outlay.spec.commands import LONGEST_TEXT
@@ -48,21 +48,18 @@ class _Forgiving:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        with self._forgiven():
-            self._stream.write(text)
+        self._attempt(self._stream.write, text)
         return len(text)
 
     def flush(self) -> None:
-        with self._forgiven():
-            self._stream.flush()
+        self._attempt(self._stream.flush)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    @contextlib.contextmanager
-    def _forgiven(self) -> Iterator[None]:
+    def _attempt(self, action: Callable[..., object], *arguments: str) -> None:
         try:
-            yield
+            action(*arguments)
         except BlockingIOError:
             pass
         except OSError:

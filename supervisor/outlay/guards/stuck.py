@@ -8,7 +8,9 @@ import json
 import re
 from collections import deque
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import Literal
+
+import msgspec
 
 Verdict = Literal["ok", "warn", "stop"]
 
@@ -39,7 +41,7 @@ _NOISE = re.compile(
 )
 
 
-class _Step(NamedTuple):
+class _Step(msgspec.Struct, frozen=True, gc=False):
     """Hashes, which never leave this process."""
 
     call: int
@@ -112,7 +114,7 @@ class StuckDetector:
         return "stop" if warned and spent else "warn"
 
 
-class _Wording(NamedTuple):
+class _Wording(msgspec.Struct, frozen=True, gc=False):
     outcome: int
     arguments: str
 

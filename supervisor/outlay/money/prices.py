@@ -1,11 +1,13 @@
 """What a call cost, and the most that it could."""
 
+import bisect
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -16,6 +18,7 @@ _REGIONAL_PERCENT = 110
 _FAST = 2
 _LONGEST_CALL = timedelta(hours=1)
 _UNPINNED_REGIONS = (None, "", "global", "not_available")
+_above = attrgetter("above")
 
 
 class Price(msgspec.Struct, frozen=True):
@@ -104,7 +107,7 @@ class Tariff:
 
     def cost(self, usage: Usage) -> int:
         """In nano-dollars, rounded up."""
-        rates = [tier for tier in self.tiers if usage.prompt > tier.above][-1]
+        rates = self.tiers[bisect.bisect_left(self.tiers, usage.prompt, key=_above) - 1]
         pico = (
             usage.input * rates.input
             + usage.output * rates.output

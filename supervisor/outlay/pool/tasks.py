@@ -17,13 +17,13 @@ class TaskLink:
 
     def __init__(self, tools: Mapping[str, AnyTool], group: TaskGroup) -> None:
         self.mailbox, self._far_end = memory_pair()
-        self._scope, self._ended = anyio.CancelScope(), anyio.Event()
+        self.scope, self._ended = anyio.CancelScope(), anyio.Event()
         self._ending = ""
         group.start_soon(self._live, tools)
 
     async def _live(self, tools: Mapping[str, AnyTool]) -> None:
         try:
-            with self._scope:
+            with self.scope:
                 await take_assignment(self._far_end, tools)
         except Exception as error:  # It ends this task, as a crash ends a process.
             self._ending = repr(error)
@@ -33,7 +33,7 @@ class TaskLink:
                 await self._far_end.aclose()
 
     async def kill(self) -> str:
-        self._scope.cancel()
+        self.scope.cancel()
         with anyio.move_on_after(GRACE_SECONDS, shield=True):
             await self._ended.wait()
         with anyio.CancelScope(shield=True):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from typing import NamedTuple
 
 import msgspec
 
@@ -22,7 +21,7 @@ from outlay_protocol.pulse import Pulse
 _A_CANCEL = b'{"type":"cancel"'
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True):
     event: events.AnyEvent
     body: bytes
     settles: events.Held | None = None
@@ -106,7 +105,7 @@ class RunLog:
         self._has_readers = True
         if not self._latest or self._latest[0].event.seq > after + 1:
             return []
-        return [events.decode(body) for event, body, _ in self._latest if event.seq > after]
+        return [events.decode(each.body) for each in self._latest if each.event.seq > after]
 
     async def reserve(self, name: str, least: int, most: int) -> Grant:
         """Set nano-dollars of the tenant's cap aside, for a `ModelCalled` to take up by name."""
