@@ -47,7 +47,8 @@ async def listening(app):
 
 def client(url, token=None):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
-    return httpx2.AsyncClient(base_url=url, headers=headers, trust_env=False, timeout=60)
+    plain = {"trust_env": False, "verify": False}  # There is no TLS here to load certificates for.
+    return httpx2.AsyncClient(base_url=url, headers=headers, timeout=60, **plain)
 
 
 @asynccontextmanager

@@ -62,6 +62,7 @@ async def test_the_tool_runner_carries_on_without_a_thread_and_ends_in_words():
 
 
 @pytest.mark.parametrize(("script", "reason"), [(job(2), "done"), (runaway(size=9_000), "usd")])
+@pytest.mark.slow
 async def test_pydantic_ai_gets_an_answer_within_the_budget(script, reason):
     # Here, or every one of the suite's processes would spend most of a second on it.
     from pydantic_ai import Agent

@@ -52,6 +52,7 @@ async def test_a_second_call_carries_on_in_any_order_and_pays_for_nothing_twice(
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 async def test_the_budget_holds_through_interruptions_and_rows_of_every_size(seed):
     dice, answered = random.Random(seed), Counter()
 

@@ -135,6 +135,7 @@ async def test_the_deadline_leaves_time_to_wrap_up(slow):
 
 
 @pytest.mark.parametrize("size", [6_000, 6_300, 6_600])
+@pytest.mark.slow
 async def test_parallel_runaways_each_get_their_share(size):
     names = [f"s{n}" for n in range(8)]
     scripts = by_part(**{name: runaway(name, size=size, thinking=600) for name in names})

@@ -165,6 +165,7 @@ async def test_an_agent_that_is_stuck_inside_anothers_tool_is_wrapped_up_alone()
     assert ended(program.result) == ("completed", "done")
 
 
+@pytest.mark.slow
 async def test_each_of_many_conversations_ends_in_words():
     model = ScriptedModel({"Do": runaway(size=3_000, thinking=300)}, latency=1)
     async with on_account(model, Budget(usd=2)) as program:

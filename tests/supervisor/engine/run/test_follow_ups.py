@@ -214,6 +214,7 @@ async def test_long_messages_on_a_small_budget_never_stall_it():
             earlier = result.run_id
 
 
+@pytest.mark.slow
 async def test_what_it_must_forget_is_said_to_the_model_and_in_the_result():
     model, shots = chatting(), [(f"{n}.png", picture(1_900, (n, 0, 0))) for n in range(9)]
     async with supervising(model) as supervisor:

@@ -149,6 +149,7 @@ class TestLongRuns:
         assert fresh.opening.startswith("Your goal: Do the task.")
         assert f"So far: {asked.turn} lookups." in fresh.opening
 
+    @pytest.mark.slow
     async def test_it_comes_sooner_when_that_saves_money(self, monkeypatch):
         async def cost():
             model = ScriptedModel(long_job(120, size=6_000), keep_requests=False)
