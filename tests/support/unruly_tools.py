@@ -7,7 +7,11 @@ import subprocess
 import sys
 import time
 
+import anyio
+
 from outlay import ToolContext, tool
+from outlay_protocol.framing import frame
+from outlay_protocol.messages import Intent, Prepared
 
 
 def note(context, *pids):
@@ -71,6 +75,24 @@ def whoami(salt: int = 0) -> dict[str, object]:
 @tool(effect="read", validate=lambda call: os.kill(os.getpid(), signal.SIGSTOP))
 def go_silent() -> None:
     """Freeze before the call has even begun."""
+
+
+def describe_another_call(call):
+    send_to_supervisor(frame(Prepared([Intent("not asked for")])))
+
+
+@tool(validate=describe_another_call)
+def mislead() -> None:
+    """Answer for a call that the model never made."""
+
+
+@tool(effect="read", timeout=1)
+async def tidy_up(context: ToolContext) -> None:
+    """Wait for ever, and leave a note on the way out."""
+    try:
+        await anyio.sleep_forever()
+    finally:
+        (context.workspace / "tidied").touch()
 
 
 @tool

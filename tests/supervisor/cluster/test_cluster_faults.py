@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from outlay import BUILTIN_TOOLS, Budget, Nats, events
 from outlay.cluster.host_link import HostLink
 from outlay.engine.worker import tool_turn
-from outlay.testing import ScriptedModel, call
+from outlay.testing import Reply, ScriptedModel, call
 from outlay_protocol.messages import Proceed
 from support import cluster_tools
 from support.cluster_rig import (
@@ -214,10 +214,13 @@ async def test_a_tool_past_its_limit_is_killed_on_its_host(server, tmp_path):
     assert not killed.host_lost
 
 
-async def test_a_host_that_is_told_to_stop_finishes_its_call_and_hands_over(server, tmp_path):
-    model = ScriptedModel(
-        [call("append", line="x", gate="open"), call("append", line="y"), "Done."]
-    )
+@pytest.mark.parametrize("in_one_turn", [False, True])
+async def test_a_host_that_is_told_to_stop_finishes_its_call_and_hands_over(
+    server, tmp_path, in_one_turn
+):
+    calls = [("append", {"line": "x", "gate": "open"}), ("append", {"line": "y"})]
+    turns = [Reply(calls=calls)] if in_one_turn else [Reply(calls=[each]) for each in calls]
+    model = ScriptedModel([*turns, "Done."])
     with host_processes(1, server, tmp_path) as (first,):
         async with supervising(model, server.url, tmp_path) as supervisor:
             run = await supervisor.start("Write.")

@@ -51,6 +51,10 @@ def framed(old, new):
     return lambda stream: httpx2.Response(200, content=as_sse(stream).replace(old, new))
 
 
+def labelled(content, kind):
+    return httpx2.Response(200, content=b"\n" + content, headers={"content-type": kind})
+
+
 def of_kind(stream, kind):
     return [event for event in stream if event["type"] == kind]
 
@@ -64,6 +68,8 @@ def of_kind(stream, kind):
         lambda stream: httpx2.Response(200, content=as_sse(stream[:-1]) + b"data: [DONE]\n\n"),
         lambda stream: httpx2.Response(200, content=as_sse(stream[:-1]).rstrip()),
         unstreamed,
+        lambda stream: labelled(unstreamed(stream).content, "text/event-stream"),
+        lambda stream: labelled(as_sse(stream), "application/json"),
     ],
 )
 async def test_a_whole_reply_is_used_however_it_closes(edit):
@@ -103,6 +109,23 @@ async def test_a_stream_is_read_however_it_is_worded_and_framed(edit):
 async def test_a_200_that_is_no_reply_is_named(response, words):
     model = Relay(ScriptedModel(), intercept=lambda body: httpx2.Response(200, **response))
     assert words in (await run(model, Budget(deadline=60))).error
+
+
+async def test_a_call_from_a_model_that_was_offered_no_tools_is_answered():
+    def call_anyway(stream):
+        block = {"type": "tool_use", "id": "a", "name": "lookup", "input": {}}
+        return [
+            stream[0],
+            {"type": "content_block_start", "index": 9, "content_block": block},
+            *stream[1:],
+        ]
+
+    edits = iter([call_anyway, list])
+    model = Relay(ScriptedModel(["Let me see.", "All of it."]), lambda stream: next(edits)(stream))
+    result = await run(model, tools=[], deny=["delegate"])
+    assert "tools" not in model.bodies[0]
+    assert (result.status, result.answer) == ("completed", "All of it.")
+    assert "unknown_tool" in str(model.bodies[1]["messages"][-1])
 
 
 async def test_a_reply_with_no_stop_reason_and_no_closing_event_is_not_whole():

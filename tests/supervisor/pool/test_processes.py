@@ -51,6 +51,23 @@ async def test_a_worker_that_goes_silent_is_killed_and_its_call_answered(monkeyp
     assert (result.answer, model.requests[1].results[0]["status"]) == ("done", "error")
 
 
+async def test_a_worker_that_describes_other_calls_than_it_was_sent_is_killed():
+    model = ScriptedModel([call("mislead"), "done"])
+    result, history = await run_with_events(
+        model, isolation="process", tools=[unruly_tools.mislead]
+    )
+    assert "other calls" in of_type(history, "worker_killed")[0].reason
+    assert (result.answer, of_type(history, "tool_started")) == ("done", [])
+
+
+async def test_a_worker_that_is_cut_off_lets_an_async_tool_clear_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("outlay.pool.processes.GRACE_SECONDS", 30)
+    model = ScriptedModel([call("tidy_up"), "done"])
+    await run(model, isolation="process", tools=[unruly_tools.tidy_up], dir=tmp_path)
+    assert model.requests[1].results[0]["error_type"] == "timeout"
+    assert (tmp_path / "tidied").exists()
+
+
 async def test_workers_are_reused_replaced_if_they_die_idle_and_gone_at_the_end():
     model = ScriptedModel([call("whoami"), "done"])
     before = set(psutil.Process().children(recursive=True))

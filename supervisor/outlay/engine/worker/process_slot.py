@@ -22,6 +22,7 @@ from outlay_protocol.messages import (
     Intent,
     Prepare,
     Prepared,
+    Proceed,
     Ready,
     ToWorker,
     answers_to,
@@ -54,7 +55,7 @@ class ProcessSlot:
         self._workspace, self._toolkit = recorder.state.settings.dir, toolkit
         self._link: Link | None = None
         self._deadline_told = 0.0
-        self._answers_owed = 0
+        self._answers_owed, self._has_prepared = 0, False
         self.lapsed = False
         """The last process to be killed had lost its host."""
 
@@ -91,7 +92,7 @@ class ProcessSlot:
         if self._link and not self._answers_owed:
             with anyio.move_on_after(SILENCE_SECONDS, shield=True):
                 try:
-                    await self.send(Dismiss())
+                    await self._send(Dismiss())
                 except WorkerLost:
                     pass
                 else:
@@ -110,7 +111,7 @@ class ProcessSlot:
             self.lapsed = link.lapsed
             self._pool.release(self._holder, None)
 
-    async def send(self, message: ToWorker) -> None:
+    async def _send(self, message: ToWorker) -> None:
         assert self._link
         self._answers_owed += answers_to(message)
         try:
@@ -130,15 +131,25 @@ class ProcessSlot:
         return message
 
     async def prepare(self, calls: list[Call]) -> dict[str, Intent]:
+        self._has_prepared = False
+        if not calls:
+            return {}
         answer = await self._ask(Prepare(calls), Prepared)
         intents = {intent.call_id: intent for intent in answer.intents}
         if list(intents) != [call.id for call in calls]:
             raise WorkerLost("it described other calls than it was sent")
+        self._has_prepared = True
         return intents
+
+    async def proceed(self, ruling: Proceed) -> None:
+        """A batch with no call for the process, which there may not even be, is not its concern."""
+        if self._has_prepared:
+            self._has_prepared = False
+            await self._send(ruling)
 
     async def _ask(self, order: ToWorker, kind: type[Answer]) -> Answer:
         with anyio.move_on_after(SILENCE_SECONDS):
-            await self.send(order)
+            await self._send(order)
             if isinstance(message := await self.receive(), kind):
                 return message
             raise WorkerLost(f"it sent {type(message).__name__} out of turn")

@@ -142,7 +142,7 @@ class ToolTurn:
         """Have each call validated and described, in the place where it would run."""
         tools, calls = self._assignment.tools, [self._order_for(call) for call in batch]
         remote = [call for call in calls if call.tool in tools and not tools[call.tool].host]
-        prepared = await self._slot.prepare(remote) if remote else {}
+        prepared = await self._slot.prepare(remote)
         intents = [prepared.get(call.id) or self._hosted.prepare(call) for call in calls]
         for call, intent in zip(calls, intents, strict=True):
             self._log_failure(call.tool, intent.traceback)

@@ -60,7 +60,7 @@ class Watchdog:
     async def _watch(self, running: dict[str, Cleared], proceed: Proceed) -> bool:
         began = anyio.current_time() - self._suspended()
         try:
-            await self._slot.send(proceed)
+            await self._slot.proceed(proceed)
             while running:
                 first = min(running.values(), key=lambda each: each.tool.timeout)
                 asleep = self._suspended()
