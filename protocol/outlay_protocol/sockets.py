@@ -30,7 +30,9 @@ class AsyncioStream(asyncio.BufferedProtocol, ByteStream):
         self._on_close, self._is_open = on_close, True
         # Left to itself, asyncio allocates 256 KB for each read, which glibc maps and then unmaps.
         self._buffer, self._unread = memoryview(bytearray(_LARGEST_READ)), bytearray()
-        self._readable, self._writable = asyncio.Event(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._arrival: asyncio.Future[None] | None = None
+        self._writable = asyncio.Event()
         self._writable.set()
 
     @classmethod
@@ -38,17 +40,18 @@ class AsyncioStream(asyncio.BufferedProtocol, ByteStream):
         cls, connected: socket.socket, on_close: Callable[[], None] = lambda: None
     ) -> "AsyncioStream":
         """`on_close` is called when either end closes it, whether or not anyone is receiving."""
-        connect, stream = asyncio.get_running_loop().create_unix_connection, cls(on_close)
-        stream._transport, _ = await connect(lambda: stream, sock=connected)
+        stream = cls(on_close)
+        connecting = stream._loop.create_unix_connection(lambda: stream, sock=connected)
+        stream._transport, _ = await connecting
         return stream
 
     async def receive(self, max_bytes: int = _LARGEST_READ) -> bytes:
         while not self._unread:
             if not self._is_open:
                 raise anyio.EndOfStream
-            self._readable.clear()
+            self._arrival = self._loop.create_future()
             self._transport.resume_reading()
-            await self._readable.wait()
+            await self._arrival
         data = bytes(self._unread[:max_bytes])
         del self._unread[:max_bytes]
         return data
@@ -73,7 +76,7 @@ class AsyncioStream(asyncio.BufferedProtocol, ByteStream):
 
     def buffer_updated(self, nbytes: int) -> None:
         self._unread += self._buffer[:nbytes]
-        self._readable.set()
+        self._wake_receiver()
         if len(self._unread) > _LARGEST_READ:
             self._transport.pause_reading()
 
@@ -88,6 +91,10 @@ class AsyncioStream(asyncio.BufferedProtocol, ByteStream):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._is_open = False
-        self._readable.set()
+        self._wake_receiver()
         self._writable.set()
         self._on_close()
+
+    def _wake_receiver(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)

@@ -57,13 +57,10 @@ class Toolbox:
 
     def prepare(self, call: Call) -> Intent:
         """Validate a call and describe it, with no effect on anything."""
-        summary = call.tool
         try:
-            given = _decode(call.arguments)
-            summary = replies.summarise(call.tool, given)
-            return self._prepare(call, given)
+            return self._prepare(call, _decode(call.arguments))
         except Exception as error:
-            refusal = replies.raised(summary, error).encode()
+            refusal = replies.raised(_summary_as_given(call), error).encode()
             return Intent(call.id, refusal=refusal, traceback=_traceback_of(error))
 
     async def run(
@@ -209,6 +206,13 @@ def _decode(arguments: str) -> dict[str, Any]:
         return msgspec.json.decode(arguments, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise InvalidArguments(arguments=f"must be one JSON object: {error}") from error
+
+
+def _summary_as_given(call: Call) -> str:
+    try:
+        return replies.summarise(call.tool, _decode(call.arguments))
+    except Exception:
+        return call.tool
 
 
 def _fingerprint(tool: str, meaning: object) -> str:

@@ -22,6 +22,7 @@ from outlay.money import policy
 from outlay.money.policy import Appetite
 from outlay.money.quote import Need
 from outlay.state.digest import digest, notes_to_go_on_from, unreported
+from outlay.state.worker import OpenCall
 from outlay_protocol.budget import Amount
 from outlay_protocol.result import LIMITS
 
@@ -48,11 +49,9 @@ class Summaries:
     async def summarise_if_due(self, output: int) -> None:
         """`output` is what the worker's replies should have room for."""
         assignment, worker, purse = self._assignment, self._worker, self._purse()
-        calls = worker.calls.values()
-        shown = size_of_attachments(each for call in calls for each in call.attachments)
-        unsent = sum(len((call.result or "").encode()) for call in calls)
-        unsent += shown.likely * BYTES_PER_TOKEN
-        outlook = Outlook(worker.conversation, unsent, assignment.tariff)
+        outlook = Outlook(
+            worker.conversation, sum(map(_size, worker.calls.values())), assignment.tariff
+        )
         window = assignment.context_window
         reason = outlook.reason_to_summarise(window, purse.unspent, output, purse.rivals)
         tried = worker.summary_tried_in
@@ -165,3 +164,9 @@ class Summaries:
         out_of_reach = Amount(int(beyond_cap))
         kept = purse.kept.beyond(out_of_reach)
         return replace(purse, unspent=purse.unspent - out_of_reach, kept=kept)
+
+
+def _size(call: OpenCall) -> int:
+    """Of its result, in bytes or as good as."""
+    shown = size_of_attachments(call.attachments).likely if call.attachments else 0
+    return len((call.result or "").encode()) + shown * BYTES_PER_TOKEN

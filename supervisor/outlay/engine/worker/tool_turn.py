@@ -72,7 +72,6 @@ class ToolTurn:
     async def take(self) -> None:
         """Work through the unanswered calls, as far as can be done without giving up the slot."""
         await self._slot.take()
-        self._hosted.context.deadline = self._assignment.unix_deadline
         ruling = Ruling()
         with self._controls.interruptible(self._worker.id) as interruption:
             try:
@@ -143,6 +142,8 @@ class ToolTurn:
         tools, calls = self._assignment.tools, [self._order_for(call) for call in batch]
         remote = [call for call in calls if call.tool in tools and not tools[call.tool].host]
         prepared = await self._slot.prepare(remote)
+        if len(remote) < len(calls):
+            self._hosted.context.deadline = self._assignment.unix_deadline
         intents = [prepared.get(call.id) or self._hosted.prepare(call) for call in calls]
         for call, intent in zip(calls, intents, strict=True):
             self._log_failure(call.tool, intent.traceback)
