@@ -8,6 +8,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -40,16 +41,20 @@ async def lookup(query: str, size: int) -> str:
 
 def cpu_seconds(bench: Bench, steps: int) -> float:
     """Of the command and its descendants, for `steps` turns in the middle of one run."""
-    job = Job(steps=steps + 1)
-    flags = ["--model", MODEL, "--usd", "100", "--no-plan", "--no-verify", "--tools", __name__]
-    command = [sys.executable, "-m", "outlay", "run", job.task(), *flags]
     (reading := bench.folder / _READING).unlink(missing_ok=True)
-    with bench.serving(Trial(job=job)) as url:
-        environment = bench.environment(ANTHROPIC_BASE_URL=url, **{_LAST_STEP: str(steps)})
-        # To a file, since a reader would be one more process than the peers share the cores with.
-        with (bench.folder / "output.txt").open("w") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            run = subprocess.run(command, env=environment, cwd=bench.folder, **streams)
-    if run.returncode or not reading.exists():
-        raise Failed(f"the command exited with {run.returncode}")
+    run(bench, Job(steps=steps + 1), "--tools", __name__, **{_LAST_STEP: str(steps)})
     return float(reading.read_text())
+
+
+def run(bench: Bench, job: Job, *flags: str, **variables: str) -> float:
+    """Returns the seconds from the command's start to its end."""
+    usual = ["--model", MODEL, "--usd", "100", "--no-plan", "--no-verify"]
+    command = [sys.executable, "-m", "outlay", "run", job.task(), *usual, *flags]
+    # To a file, since a reader would be one more process than the peers share the cores with.
+    with bench.serving(Trial(job=job)) as url, (bench.folder / "output.txt").open("w") as output:
+        environment = bench.environment(ANTHROPIC_BASE_URL=url, **variables)
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        began = time.perf_counter()
+        if code := subprocess.run(command, env=environment, cwd=bench.folder, **streams).returncode:
+            raise Failed(f"the command exited with {code}")
+        return time.perf_counter() - began

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+from benchmarks import command
 from benchmarks.bench import Bench, Failed, Measured
 from benchmarks.bills import RUNAWAY
 from benchmarks.contenders.outlay_tools import HANG_LIMIT
@@ -85,14 +86,18 @@ def unspent(bench: Bench) -> Rows:
 
 
 def startup(bench: Bench) -> Rows:
-    def seconds(*command: str | Path) -> float:
+    def seconds(*words: str | Path) -> float:
         began = time.perf_counter()
-        if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
-            raise Failed(f"{Path(command[0]).name} failed")
+        if subprocess.run(words, stdout=subprocess.DEVNULL, check=False).returncode:
+            raise Failed(f"{Path(words[0]).name} failed")
         return time.perf_counter() - began
 
     outlay, repeats = Path(sys.executable).with_name("outlay"), range(1 if bench.quick else 5)
     ours = median(seconds(outlay, "--help") for _ in repeats)
     sdk = median(seconds(sys.executable, "-c", "import anthropic") for _ in repeats)
     figure = f"{ours:.2f} s ÷ {sdk:.2f} s = {ours / sdk:.2f}"
-    return [["`outlay --help` ÷ `import anthropic`", figure, "under 0.25", verdict(ours < sdk / 4)]]
+    whole = median(command.run(bench, Job()) for _ in repeats)
+    return [
+        ["`outlay --help` ÷ `import anthropic`", figure, "under 0.25", verdict(ours < sdk / 4)],
+        ["`outlay run`, from its start to its end after one call", f"{whole:.2f} s", "", ""],
+    ]

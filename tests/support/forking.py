@@ -1,6 +1,6 @@
 """Starts Python in a real process of its own, forked from one that has imported the SDK already.
 
-That import takes two seconds. Use `subprocess` to test what a process loads, or how it exits.
+That import takes a second or two. Use `subprocess` to test what a process loads, or how it exits.
 """
 
 import contextlib
