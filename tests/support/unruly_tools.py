@@ -1,5 +1,6 @@
 """Tools that misbehave for real. They note their process ids in the workspace."""
 
+import asyncio
 import os
 import re
 import signal
@@ -93,6 +94,12 @@ async def tidy_up(context: ToolContext) -> None:
         await anyio.sleep_forever()
     finally:
         (context.workspace / "tidied").touch()
+
+
+@tool(effect="read", timeout=100)
+async def cancel_itself() -> None:
+    """Await something that has been cancelled."""
+    raise asyncio.CancelledError
 
 
 @tool

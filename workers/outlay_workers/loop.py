@@ -23,23 +23,19 @@ from outlay_workers.warrants import within
 async def serve(mailbox: WorkerEnd, tools: Mapping[str, AnyTool]) -> None:
     """Take one assignment after another. Raises `Disconnected` once it is cut off."""
     await mailbox.send(Ready())
-    while True:
-        # In a task, so that no context variable that a tool sets reaches the next run.
-        async with anyio.create_task_group() as apart:
-            apart.start_soon(take_assignment, mailbox, tools)
-
-
-async def take_assignment(mailbox: WorkerEnd, tools: Mapping[str, AnyTool]) -> None:
-    if isinstance(order := await mailbox.receive(), Assign):
+    while isinstance(order := await mailbox.receive(), Assign):
         terms = Path(order.workspace), order.deadline, dict(order.seen)
         context = ToolContext(*terms, access=order.access, caller=order.caller)
-        if isinstance(order := await work(mailbox, Toolbox(tools, context)), Dismiss):
-            return
+        # In a task, so that no context variable that a tool sets reaches the next run.
+        async with anyio.create_task_group() as apart:
+            working = apart.start_soon(work, mailbox, Toolbox(tools, context))
+        if not isinstance(order := working.return_value, Dismiss):
+            break
     raise ProtocolError(f"{type(order).__name__} came out of turn")
 
 
 async def work(mailbox: WorkerEnd, toolbox: Toolbox) -> ToWorker:
-    """Returns the message that ended it."""
+    """Work on one assignment. Returns the message that ended it."""
 
     async def run(ruling: Proceed, call_id: str) -> None:
         async with within(ruling.warrant) if ruling.warrant else contextlib.nullcontext():

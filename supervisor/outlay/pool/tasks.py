@@ -6,9 +6,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from outlay.pool.fair_share import FairShare, Holder
-from outlay.pool.link import GRACE_SECONDS, Link
+from outlay.pool.link import GRACE_SECONDS, Link, until_ready
 from outlay_protocol.mailbox import memory_pair
-from outlay_workers.loop import take_assignment
+from outlay_workers.loop import serve
 from outlay_workers.tools import AnyTool
 
 
@@ -24,7 +24,7 @@ class TaskLink:
     async def _live(self, tools: Mapping[str, AnyTool]) -> None:
         try:
             with self.scope:
-                await take_assignment(self._far_end, tools)
+                await serve(self._far_end, tools)
         except Exception as error:  # It ends this task, as a crash ends a process.
             self._ending = repr(error)
         finally:
@@ -52,8 +52,13 @@ class Tasks:
         self, holder: Holder, workspace: str = "", waiting: Callable[[], None] | None = None
     ) -> Link:
         await self.places.acquire(holder)
-        return TaskLink(self._tools, self._group)
+        try:
+            return await until_ready(TaskLink(self._tools, self._group))
+        except BaseException:
+            self.places.release(holder)
+            raise
 
     def release(self, holder: Holder, link: Link | None) -> None:
-        """A task that has been dismissed ends by itself."""
+        if isinstance(link, TaskLink):
+            link.scope.cancel()
         self.places.release(holder)

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import threading
 
+import anyio
 import psutil
 import pytest
 
@@ -66,6 +67,14 @@ async def test_a_worker_that_is_cut_off_lets_an_async_tool_clear_up(tmp_path, mo
     await run(model, isolation="process", tools=[unruly_tools.tidy_up], dir=tmp_path)
     assert model.requests[1].results[0]["error_type"] == "timeout"
     assert (tmp_path / "tidied").exists()
+
+
+@pytest.mark.parametrize("isolation", ["process", "task"])
+async def test_a_tool_that_cancels_itself_is_not_waited_for(isolation):
+    model = ScriptedModel([call("cancel_itself"), "done"])
+    with anyio.fail_after(20):
+        result = await run(model, isolation=isolation, tools=[unruly_tools.cancel_itself])
+    assert (result.answer, model.requests[1].results[0]["error_type"]) == ("done", "crash")
 
 
 async def test_workers_are_reused_replaced_if_they_die_idle_and_gone_at_the_end():

@@ -187,7 +187,8 @@ async def test_a_kill_cannot_be_cancelled(transport, worker, tmp_path):
 
 async def test_a_worker_that_ends_is_a_disconnection_with_a_cause(transport, worker):
     if transport.kind == "task":
-        await worker.send(Assign(str(worker.folder), 0))
+        await worker.send(Dismiss())
+        await worker.send(Proceed([]))
     else:
         await worker.propose("crash")
         await worker.send(Proceed(["c"]))
