@@ -1,5 +1,6 @@
 """Bounded two-way mailboxes. A sender waits while its peer's is full."""
 
+import contextlib
 from collections import deque
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -55,6 +56,9 @@ class StreamMailbox(Generic[Outgoing, Incoming]):
         return message
 
     async def aclose(self) -> None:
+        # A close alone goes unheard if a fork of this process has a copy of the socket.
+        with contextlib.suppress(*_GONE, OSError):
+            await self._stream.send_eof()
         await self._stream.aclose()
 
 

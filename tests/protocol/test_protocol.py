@@ -179,6 +179,15 @@ async def test_what_was_sent_arrives_before_the_disconnection(transport):
             await supervisor.send(Dismiss())
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_close_is_heard_though_the_socket_has_a_copy(anyio_backend):
+    ours, theirs = socket.socketpair()
+    with ours.dup(), theirs:
+        await StreamMailbox(await stream_over(ours), FromWorker).aclose()
+        theirs.setblocking(False)
+        assert theirs.recv(1) == b""
+
+
 async def test_a_cancelled_receive_loses_nothing():
     ours, theirs = socket.socketpair()
     mailbox, data = (

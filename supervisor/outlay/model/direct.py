@@ -18,9 +18,9 @@ from outlay.model.routes import (
     messages_url,
     request_id,
     take_refusal,
+    unfit_to_connect,
 )
 from outlay.model.silence import Silence
-from outlay_protocol.errors import UsageError
 
 _READS_AT_ONCE, _GATHERING_SECONDS = 16, 0.003
 _IDLE_SECONDS = 5.0
@@ -33,7 +33,7 @@ class Direct:
         try:
             self._trust = httpx2.create_ssl_context() if login.url.scheme == "https" else True
         except OSError as error:
-            raise UsageError(f"Can't set up the model's client: {error}") from error
+            raise unfit_to_connect(error) from error
         self._session: aiohttp.ClientSession | None = None
 
     async def send(self, body: bytes, reply: Reply, silence: float) -> bool:

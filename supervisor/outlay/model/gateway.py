@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import aiohttp
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
 import httpx2
 
@@ -88,6 +89,7 @@ class Gateway:
         if not self._sdk:
             async with self._opening:
                 self._sdk = self._sdk or await anyio.to_thread.run_sync(self._open_sdk)
+            await anyio.lowlevel.checkpoint_if_cancelled()  # The thread has held any cancel back.
         return self._sdk
 
     async def send(self, body: bytes, reply: Reply, silence: float) -> None:

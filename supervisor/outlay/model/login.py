@@ -5,12 +5,14 @@ collections ten times as long.
 """
 
 import os
+import re
 import urllib.request
 from dataclasses import dataclass, field
 
 import httpx2
 
 from outlay.model.routes import fits_a_header, is_web_address
+from outlay_protocol.errors import UsageError
 
 _SERVER = "https://api.anthropic.com"
 _HEADERS = {
@@ -19,6 +21,7 @@ _HEADERS = {
     "content-type": "application/json",
     "user-agent": "outlay",
 }
+_A_HEADER = re.compile(r"[!-9;-~]+:[^\x00-\x08\x0a-\x1f\x7f]*")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Login:
 
     @property
     def headers(self) -> dict[str, str]:
-        return _HEADERS | {"authorization": f"Bearer {self.key}"} | self.custom_headers
+        custom = {name.lower(): value for name, value in self.custom_headers.items()}
+        return _HEADERS | {"authorization": f"Bearer {self.key}"} | custom
 
 
 def plain_login() -> Login | None:
@@ -44,11 +48,18 @@ def plain_login() -> Login | None:
         return None
     if not (key and fits_a_header(key) and _is_plain(url)):
         return None
-    lines = (
-        line.partition(":") for line in os.environ.get("ANTHROPIC_CUSTOM_HEADERS", "").split("\n")
-    )
-    custom = {name.strip().lower(): value.strip() for name, colon, value in lines if colon}
-    return Login(url, kind, key, custom)
+    return Login(url, kind, key, custom_headers())
+
+
+def custom_headers() -> dict[str, str]:
+    lines = os.environ.get("ANTHROPIC_CUSTOM_HEADERS", "").split("\n")
+    pairs = (line.split(":", 1) for line in lines if ":" in line)
+    headers = {name.strip(): value.strip() for name, value in pairs}
+    if not all(_A_HEADER.fullmatch(f"{name}:{value}") for name, value in headers.items()):
+        raise UsageError(
+            "ANTHROPIC_CUSTOM_HEADERS has an odd character: give one `Name: value` on each line."
+        )
+    return headers
 
 
 def _is_plain(url: httpx2.URL) -> bool:

@@ -10,26 +10,26 @@ from outlay.model.reply import Reply
 
 
 class ReplyReader:
-    """It goes by the first byte, since gateways mislabel what they send."""
+    """It goes by what comes, since gateways mislabel what they send."""
 
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
-        self._first = self._line = self._data = b""
-        self._whole = bytearray()
+        self._line = self._data = b""
+        self._whole: bytearray | None = bytearray()
+        """All that has come, until it shows itself to be a stream of events."""
 
     def feed(self, chunk: bytes) -> None:
-        self._first = self._first or chunk.lstrip()[:1]
-        if self._first == b"{":
+        self._read_events(chunk)
+        if self._whole is not None:
             self._whole += chunk
-        elif self._first == b"<":
-            problem = "The server sent a web page, not a reply: check ANTHROPIC_BASE_URL."
-            self._reply.failure = Failure(problem, "passing")
-        else:
-            self._read_events(chunk)
 
     def close(self) -> None:
-        if self._whole:
-            self._reply.take(json.loads(self._whole))
+        whole = (self._whole or b"").lstrip()
+        if whole.startswith(b"{"):
+            self._reply.take(json.loads(whole))
+        elif whole.startswith(b"<"):
+            problem = "The server sent a web page, not a reply: check ANTHROPIC_BASE_URL."
+            self._reply.failure = Failure(problem, "passing")
         elif (self._data + self._line).rstrip().endswith(b"}"):
             self._read_events(b"\n\n")  # The last event may lack its blank line.
 
@@ -38,7 +38,7 @@ class ReplyReader:
         data, take = self._data, self._reply.take
         for line in lines:
             if line[:5] == b"data:":
-                data += line[5:]
+                data, self._whole = data + line[5:], None
             elif data and line[:1] != b":":  # Some send no blank lines.
                 event, data = data.strip(), b""
                 if event[:1] == b"{":  # Not a ping, or [DONE].

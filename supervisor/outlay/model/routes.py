@@ -9,6 +9,7 @@ import httpx2
 
 from outlay.model.failures import TIMEOUTS, refusal
 from outlay.model.reply import Reply
+from outlay_protocol.errors import UsageError
 from outlay_protocol.text import one_line, well_formed
 
 CONNECT_TIMEOUT = 10.0
@@ -50,6 +51,13 @@ def is_web_address(url: httpx2.URL) -> bool:
 
 def fits_a_header(key: str) -> bool:
     return key.isascii() and key.isprintable() and key == key.strip()
+
+
+def unfit_to_connect(error: Exception) -> UsageError:
+    return UsageError(
+        f"Can't set up the model's client ({error}): check ANTHROPIC_BASE_URL, SSL_CERT_FILE and"
+        " any proxy variables."
+    )
 
 
 def never_left(error: BaseException | None) -> bool:

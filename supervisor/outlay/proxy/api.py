@@ -60,7 +60,8 @@ class MessagesApi:
         try:
             await payer.gateway.load_sdk()  # Before any money is held.
         except UsageError as error:
-            raise Refusal(502, str(error)) from error
+            payer.hear_of(refusal := Refusal(502, str(error)))
+            raise refusal from error
         target = f"/v1{path}?{query.decode()}".removesuffix("?")
         if route == _PAID:
             return await _pay_for(target, client, payer)

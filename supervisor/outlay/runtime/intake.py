@@ -126,6 +126,7 @@ class Intake:
         _require_budget(budget)
         if not isinstance(tenant, str):
             raise UsageError("tenant must be a string: pass it to str().")
+        await self.services.gateway.load_sdk()  # Its calls are sure to need it.
         settings = self.settings.for_account(options)
         limits = preflight.limits(budget, settings, self.services)
         terms = check_text("name", name), tenant, budget, settings

@@ -214,9 +214,9 @@ async def test_a_tool_past_its_limit_is_killed_on_its_host(server, tmp_path):
     assert not killed.host_lost
 
 
-@pytest.mark.parametrize("in_one_turn", [False, True])
+@pytest.mark.parametrize(("in_one_turn", "paused"), [(False, False), (True, False), (True, True)])
 async def test_a_host_that_is_told_to_stop_finishes_its_call_and_hands_over(
-    server, tmp_path, in_one_turn
+    server, tmp_path, in_one_turn, paused
 ):
     calls = [("append", {"line": "x", "gate": "open"}), ("append", {"line": "y"})]
     turns = [Reply(calls=calls)] if in_one_turn else [Reply(calls=[each]) for each in calls]
@@ -225,10 +225,13 @@ async def test_a_host_that_is_told_to_stop_finishes_its_call_and_hands_over(
         async with supervising(model, server.url, tmp_path) as supervisor:
             run = await supervisor.start("Write.")
             await until(lambda: begun(tmp_path))
+            if paused:
+                run.pause()
             first.terminate()
             await until(lambda: "Letting calls finish" in first.err)
             (tmp_path / "open").touch()
             await until(lambda: first.poll() is not None)
+            run.unpause()
             async with hosting(server.url, tmp_path):
                 with anyio.fail_after(60):
                     assert (await run.result()).status == "completed"

@@ -85,6 +85,8 @@ async def test_a_whole_reply_is_used_however_it_closes(edit):
         stopping(None, None),
         framed(b"\n", b"\r\n"),
         framed(b"\n\n", b"\n"),
+        framed(b"event: message_start", b'{"type": "ping"}'),
+        framed(b"event: message_start", b"<!-- padding -->"),
         framed(b"\n\n", b"\n\n: hello\ndata: ping\n\n"),
         framed(b', "delta"', b',\ndata: "delta"'),
         lambda stream: [event | {"index": 0} for event in stream],

@@ -10,10 +10,12 @@ import time
 from unittest import mock
 
 import aiohttp
+import anyio
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
+from outlay import Budget, Supervisor, UsageError
 from outlay.model.gateway import Gateway
 from outlay.model.login import plain_login
 from outlay.model.redaction import Redactor
@@ -112,6 +114,49 @@ async def test_an_sdk_that_is_loaded_late_has_the_login_that_was_read_at_first(m
         await gateway.send(b"{}", reply := Reply(), 60)
         await gateway.aclose()
     assert (heard[-1], reply.complete) == (("/new", "Bearer a-token", "blue"), True)
+
+
+async def test_a_cancel_while_the_sdk_loads_after_a_redirect_costs_nothing(monkeypatch):
+    def load_and_be_cancelled():
+        anyio.from_thread.run_sync(sending.cancel)
+        return load()
+
+    async def handle(request):
+        return moved(request)
+
+    (app := web.Application()).router.add_post("/{path:.*}", handle)
+    async with Server(app) as server:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", str(server.make_url("/")))
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key")
+        gateway = Gateway(None, Redactor(), on_asyncio=True)
+        load, gateway._open_sdk = gateway._open_sdk, load_and_be_cancelled
+        with anyio.CancelScope() as sending:
+            await gateway.send(b"{}", reply := Reply(), 60)
+        await gateway.aclose()
+    assert (sending.cancelled_caught, reply.billable) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("ANTHROPIC_CUSTOM_HEADERS", "X-Team: a\rb", "ANTHROPIC_CUSTOM_HEADERS"),
+        ("ANTHROPIC_CUSTOM_HEADERS", "X Team: blue", "ANTHROPIC_CUSTOM_HEADERS"),
+        ("SSL_CERT_FILE", "/no/such/file", "SSL_CERT_FILE"),
+        ("https_proxy", "nonsense://127.0.0.1:9", "proxy"),
+    ],
+)
+async def test_a_bad_variable_is_named_before_an_account_opens(
+    monkeypatch, no_proxies, name, value, words
+):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key")
+    monkeypatch.setenv(name, value)
+    with pytest.raises(UsageError, match=words):
+        async with (
+            Supervisor(isolation="task", journal=":memory:") as supervisor,
+            supervisor.account(Budget(usd=1)),
+        ):
+            pass
 
 
 async def test_a_login_in_the_url_is_sent(both_ways):

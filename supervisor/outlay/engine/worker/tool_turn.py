@@ -112,6 +112,7 @@ class ToolTurn:
 
     async def _work_through_batches(self) -> Ruling:
         for batch in self._batches():
+            await self._controls.until_let_go()  # With nothing prepared, its host is free to leave.
             intents = await self._prepare(batch)
             await self._controls.until_let_go()
             ruling = self._rule_on(intents)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import anyio
+import anyio.lowlevel
 import msgspec
 
 from outlay import events
@@ -93,6 +94,7 @@ class Watchdog:
 
     async def _run_here(self, each: Cleared, endpoint: Endpoint | None) -> None:
         await self._log.confirm()
+        await anyio.lowlevel.checkpoint_if_cancelled()
         with self._clock.move_on_at(self._clock.now() + each.tool.timeout):
             finished = await self._hosted.run(each.call.id, endpoint=endpoint)
             return self._report(each, decode_envelope(finished.result), finished)

@@ -8,32 +8,27 @@ import anthropic
 import httpx2
 from anthropic import BetaAutoResumeMiddleware, BetaRefusalFallbackMiddleware
 
-from outlay.model.login import Login
-from outlay.model.routes import MOST_CONNECTIONS, fits_a_header, is_web_address
+from outlay.model.login import Login, custom_headers
+from outlay.model.routes import MOST_CONNECTIONS, fits_a_header, is_web_address, unfit_to_connect
 from outlay_protocol.errors import UsageError
 
 _CONNECTIONS = httpx2.Limits(max_connections=MOST_CONNECTIONS)
 
 
 def default_client(login: Login | None = None, *, on_asyncio: bool) -> anthropic.AsyncAnthropic:
-    """A `login` holds good even if the variables have changed since it was read."""
-    stated: dict[str, Any] = {}
-    if login:
-        stated = {
-            login.kind: login.key,
-            "base_url": login.url,
-            "default_headers": login.custom_headers,
-        }
+    """A `login`'s key and address hold good even if the variables have changed since."""
+    headers = login.custom_headers if login else custom_headers()
+    stated: dict[str, Any] = {login.kind: login.key, "base_url": login.url} if login else {}
     # aiohttp parses in C, and its pool doesn't slow down as calls in flight multiply. But the SDK
     # can't send a login that is in the URL through it.
     by_aiohttp = on_asyncio and "@" not in os.environ.get("ANTHROPIC_BASE_URL", "")
     try:
         http = anthropic.DefaultAioHttpClient(limits=_CONNECTIONS) if by_aiohttp else None
-        client = anthropic.AsyncAnthropic(http_client=http, **stated)
+        client = anthropic.AsyncAnthropic(http_client=http, default_headers=headers, **stated)
     except anthropic.CredentialsError as error:
         raise UsageError(f"No credentials were found: set ANTHROPIC_API_KEY. ({error})") from error
-    except (anthropic.AnthropicError, httpx2.InvalidURL, OSError) as error:
-        raise UsageError(f"Can't set up the model's client: {error}") from error
+    except (anthropic.AnthropicError, httpx2.InvalidURL, OSError, ValueError, ImportError) as error:
+        raise unfit_to_connect(error) from error
     if not (client.api_key or client.auth_token or client.credentials):
         raise UsageError("There is no API key: set ANTHROPIC_API_KEY, or try `outlay demo`.")
     if not fits_a_header(client.api_key or client.auth_token or ""):
