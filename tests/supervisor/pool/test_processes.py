@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from outlay import Plan, Subtask, Supervisor, UsageError, tool
-from outlay.testing import ScriptedModel, call
+from outlay.testing import Reply, ScriptedModel, call
 from outlay_workers.loading import load_tools
 from support import unruly_tools
 from support.command import KEY, UNRULY, alive, wait_until
@@ -99,6 +99,17 @@ async def test_workers_are_reused_replaced_if_they_die_idle_and_gone_at_the_end(
                 worker.kill()
         await worker_pid()
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+async def test_a_spare_is_kept_warm_once_work_has_begun(monkeypatch):
+    monkeypatch.setattr("outlay.pool.pool._SPARE_DELAY", 0)
+    before = set(psutil.Process().children())
+    model = ScriptedModel([Reply("done", delay=600)])
+    async with supervising(model, **IN_PROCESSES) as supervisor:
+        working = await supervisor.start("Do it.")
+        await until(lambda: len(set(psutil.Process().children()) - before) == 2)
+        working.cancel()
+    assert set(psutil.Process().children()) <= before
 
 
 def test_workers_get_the_environment_but_never_the_key_nor_the_sdk(outlay, monkeypatch):
