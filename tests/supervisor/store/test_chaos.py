@@ -6,7 +6,7 @@ from benchmarks.postgres import Postgres
 
 from support.warm_server import WarmServer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.soak]
 
 
 async def test_under_load_no_run_is_lost_or_doubled_and_no_cap_is_passed(monkeypatch):
