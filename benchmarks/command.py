@@ -43,6 +43,8 @@ def cpu_seconds(bench: Bench, steps: int) -> float:
     """Of the command and its descendants, for `steps` turns in the middle of one run."""
     (reading := bench.folder / _READING).unlink(missing_ok=True)
     run(bench, Job(steps=steps + 1), "--tools", __name__, **{_LAST_STEP: str(steps)})
+    if not reading.exists():
+        raise Failed("the command ended before its last step")
     return float(reading.read_text())
 
 

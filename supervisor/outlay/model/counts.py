@@ -86,8 +86,6 @@ def charge(
     written = usage.output if output else max_tokens
     # Some gateways count cached tokens twice. The bound covers the bill whichever they mean.
     doubled = usage.prompt > quote.prompt and priced(known) <= quote.worst(known.output).nano_usd
-    if prompt and output and not doubled:
-        return Charge(usage, Amount(priced(usage), usage.prompt + written, steps=1), 0)
     if prompt and not doubled:
         nano_usd = priced(msgspec.structs.replace(usage, output=written))
         cost = Amount(nano_usd, usage.prompt + written, steps=1)

@@ -85,6 +85,7 @@ async def test_the_requests_are_the_same(both_ways, monkeypatch, variables, key)
     about_the_sdk = ("user-agent", "x-stainless-", "connection")
     assert direct[1] == {k: v for k, v in sdk[1].items() if not k.startswith(about_the_sdk)}
     assert direct[1]["authorization"] == f"Bearer {key}"
+    assert direct[1].get("x-team") == ("a: b" if "CUSTOM_HEADERS" in variables else None)
     assert (direct[0], direct[2]) == ("/base/v1/messages", b"{}")
 
 
