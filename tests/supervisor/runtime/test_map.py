@@ -8,6 +8,7 @@ from collections import Counter
 
 import anyio
 import pytest
+from pexpect.fdpexpect import fdspawn
 
 from outlay import Budget, Conflict, Decision, ToolContext, UsageError, tool
 from outlay.testing import Reply, ScriptedModel, call
@@ -163,12 +164,12 @@ async def test_mistakes_are_refused_before_spending(tasks, options, said):
 async def test_a_terminal_gets_a_progress_bar(monkeypatch):
     near, far = os.openpty()
     monkeypatch.setenv("TERM", "xterm")
-    with os.fdopen(near, "rb", buffering=0) as screen, os.fdopen(far, "w") as terminal:
+    with fdspawn(near, timeout=60) as screen, os.fdopen(far, "w") as terminal:
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stderr", terminal)
             async with supervising(labelling()) as supervisor:
                 await supervisor.map(rows(3))
-        assert b"3/3" in screen.read(10_000)
+        screen.expect_exact("3/3")  # A terminal hands on what is written to it later, in pieces.
 
 
 async def test_of_two_calls_that_start_together_one_is_refused():
