@@ -13,6 +13,8 @@ import pytest
 import trio.testing
 
 from outlay import Journal
+from outlay.pool import pool
+from outlay.store.sqlite import pruning
 from outlay_workers import loading
 from support.cluster_rig import Server
 from support.command import Command
@@ -22,6 +24,9 @@ from support.project import Project
 
 gc.set_threshold(200_000)
 _SLOW_FIXTURES = {"outlay", "server", "browser", "project"}
+# Hundreds of tests would each start a spare process and write a journal's spare room, for nothing.
+_SPARES = pool._SPARE_DELAY, pruning._SPARE_BYTES
+pool._SPARE_DELAY, pruning._SPARE_BYTES = 3_600, 1
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,6 +34,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
     _start_with_the_slow(items)
     gc.freeze()  # What has been imported stays, so the collector needn't scan it again.
     gc.set_threshold(20_000)  # The rest is mostly garbage, cheapest to free while it is fresh.
@@ -37,12 +43,18 @@ def pytest_collection_modifyitems(items):
     loading._WITHOUT_TOOLS |= {each.name for each in installed if "outlay" not in each.name}
 
 
+def _group_of(item):
+    """A group runs in one process, so its server is set up once."""
+    on_postgres = "postgres" in item.fixturenames or "postgres" in item.name.partition("[")[2]
+    return "postgres" if on_postgres else item.nodeid.partition("::")[0]
+
+
 def _start_with_the_slow(items):
     """So that all workers end together. Folders take turns, or all might wait out a NATS lease."""
     slow_files = dict.fromkeys(item.path for item in items if item.get_closest_marker("slow"))
     turns = defaultdict(itertools.count)
     turn_of = {file: next(turns[file.parent]) for file in slow_files}
-    items.sort(key=lambda item: turn_of.get(item.path, math.inf))
+    items.sort(key=lambda item: (_group_of(item) != "postgres", turn_of.get(item.path, math.inf)))
 
 
 def pytest_collection_finish(session):
@@ -70,6 +82,13 @@ def private_environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("OUTLAY_HOME", str(home / "outlay"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(home / "anthropic"))
+
+
+@pytest.fixture
+def spares(monkeypatch):
+    """The spare process and the spare room, as users have them."""
+    monkeypatch.setattr(pool, "_SPARE_DELAY", _SPARES[0])
+    monkeypatch.setattr(pruning, "_SPARE_BYTES", _SPARES[1])
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from support import unruly_tools
 from support.command import KEY, UNRULY, alive, wait_until
 from support.rig import ended, of_type, run, run_with_events, supervising, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spares")]
 
 TOOLS = [unruly_tools.misbehave, unruly_tools.die, unruly_tools.whoami, unruly_tools.go_silent]
 IN_PROCESSES = {"isolation": "process", "tools": TOOLS}

@@ -31,7 +31,7 @@ from outlay_protocol.messages import (
 from support.cluster_rig import Server, begun, hosting, is_dead, lines, until
 from support.cluster_tools import TOOLS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spares")]
 
 ALL = [*TOOLS, *FILE_TOOLS]
 HOLDER = Holder("default", "run")

@@ -3,7 +3,7 @@ from benchmarks import load as benchmark
 
 from support.warm_server import WarmServer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spares")]
 
 
 @pytest.mark.soak

@@ -18,6 +18,8 @@ from outlay.testing import ScriptedModel, call
 from support.programs import require
 from support.rig import job, run, supervising
 
+pytestmark = pytest.mark.usefixtures("spares")
+
 ON_A_FULL_DISK = """
 import contextlib, io, json, os, shutil, sys
 from outlay.cli import main

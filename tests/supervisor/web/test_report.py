@@ -1,4 +1,4 @@
-"""`outlay report`, and the view that it embeds. tests/test_page.py opens it in a browser."""
+"""`outlay report`, and the view that it embeds. test_page.py opens it in a browser."""
 
 import json
 import re
