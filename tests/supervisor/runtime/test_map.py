@@ -13,6 +13,7 @@ from pexpect.fdpexpect import fdspawn
 from outlay import Budget, Conflict, Decision, ToolContext, UsageError, tool
 from outlay.testing import Reply, ScriptedModel, call
 from support.rig import job, recorded, runaway, supervising
+from support.sweeps import sweep
 
 pytestmark = pytest.mark.virtual_time
 
@@ -52,7 +53,7 @@ async def test_a_second_call_carries_on_in_any_order_and_pays_for_nothing_twice(
     assert sum(each.spent.usd for each in second) == pytest.approx(model.usd)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", sweep(range(6), 2))
 @pytest.mark.slow
 async def test_the_budget_holds_through_interruptions_and_rows_of_every_size(seed):
     dice, answered = random.Random(seed), Counter()

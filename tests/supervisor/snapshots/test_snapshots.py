@@ -15,6 +15,7 @@ from outlay.testing import Reply, ScriptedModel, call
 from support.command import KEY, wait_until
 from support.project import Project, sh, stored
 from support.rig import by_part, of_type, part, supervising, until
+from support.sweeps import sweep
 
 FILES = {
     "a.py": "x=1\n",
@@ -356,7 +357,7 @@ def random_command(dice):
     return "; ".join(one() for _ in range(3)) + "; true"
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("UNDO_SEEDS", 6))))
+@pytest.mark.parametrize("seed", sweep(range(60), 3))
 async def test_undo_restores_exactly_the_runs_part_or_changes_nothing(project, seed):
     dice, theirs = random.Random(seed), {}
     project.write(

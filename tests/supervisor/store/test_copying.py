@@ -15,6 +15,7 @@ from outlay.store.schema import MIGRATIONS
 from outlay.testing import ScriptedModel, call
 from support.postgres import sql
 from support.rig import recorded, supervising
+from support.sweeps import sweep
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +104,7 @@ async def test_several_journals_add_up_and_a_later_copy_adds_only_what_is_new(ur
         assert {row.kind for row in await new.usage()} == {"model"}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", sweep(range(4), 2))
 async def test_spend_counts_once_however_files_grow_and_are_pruned(seed, url, tmp_path):
     dice, model = random.Random(seed), scripted()
     runs = {tmp_path / "a.db": [], tmp_path / "b.db": []}

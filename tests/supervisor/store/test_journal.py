@@ -15,6 +15,7 @@ from outlay import Budget, Journal, JournalError, tool
 from outlay.testing import Reply, ScriptedModel, call
 from support.command import KEY, wait_until
 from support.rig import ended, job, supervising
+from support.sweeps import sweep
 
 
 def stored_types(path):
@@ -93,7 +94,7 @@ async def test_a_journal_from_a_later_version_or_no_journal_at_all_is_left_alone
     assert (tmp_path / "notes.txt").read_text() == "not a database" * 100
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", sweep(range(2)))
 @pytest.mark.slow
 def test_a_killed_supervisors_run_resumes_to_completion(seed, tmp_path):
     assert crash_and_resume(seed, tmp_path) > 0

@@ -21,6 +21,7 @@ from support.rig import (
     runaway,
     supervising,
 )
+from support.sweeps import sweep
 
 pytestmark = pytest.mark.virtual_time
 
@@ -134,7 +135,7 @@ async def test_the_deadline_leaves_time_to_wrap_up(slow):
     assert "fact about first" in result.answer
 
 
-@pytest.mark.parametrize("size", [6_000, 6_300, 6_600])
+@pytest.mark.parametrize("size", sweep([6_000, 6_300, 6_600]))
 @pytest.mark.slow
 async def test_parallel_runaways_each_get_their_share(size):
     names = [f"s{n}" for n in range(8)]

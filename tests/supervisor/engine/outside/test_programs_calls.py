@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import random
 
 import anyio
@@ -12,6 +11,7 @@ from outlay import Budget, UsageError
 from outlay.testing import Reply, ScriptedModel, call
 from support.outside import LOOKUP, asking, at_once, bound, on_account, task, visiting
 from support.rig import supervising
+from support.sweeps import sweep
 
 pytestmark = pytest.mark.virtual_time
 
@@ -119,7 +119,7 @@ async def test_a_server_that_reports_more_than_was_held_stops_the_run():
     assert program.result.spent.usd == pytest.approx(model.usd)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PROXY_SEEDS", 20))))
+@pytest.mark.parametrize("seed", sweep(range(20), 8))
 async def test_no_mix_of_conversations_edits_and_faults_passes_a_hold(seed, monkeypatch):
     dice = random.Random(seed)
     if seed % 2:  # The worst that a tokenizer may do.

@@ -18,6 +18,7 @@ from support.rig import (
     runaway,
     supervising,
 )
+from support.sweeps import sweep
 
 pytestmark = [pytest.mark.virtual_time, pytest.mark.slow]
 
@@ -53,7 +54,7 @@ def long_conversation():
     return team({"a": 45}, size=8_000, thinking=300)
 
 
-@pytest.mark.parametrize("model", ["claude-sonnet-5-6", "claude-haiku-5-5"])
+@pytest.mark.parametrize("model", sweep(["claude-sonnet-5-6", "claude-haiku-5-5"]))
 @pytest.mark.parametrize("work", [hub, wide, chain, long_conversation])
 async def test_a_job_finishes_when_it_costs_four_fifths_of_its_cap(work, model):
     ample = await run(work(), Budget(usd=100), model=model, **TEAM)
@@ -115,9 +116,10 @@ async def test_a_conversation_too_long_to_hold_for_goes_on_in_a_short_one(summar
 
 
 @pytest.mark.parametrize("size", [1_500, 6_000])
-async def test_one_that_grows_steadily_is_summarised_in_time_and_never_needs_a_digest(size):
+@pytest.mark.parametrize("least", sweep([10, 12, 14, 16]))
+async def test_one_that_grows_steadily_is_summarised_in_time_and_never_needs_a_digest(size, least):
     notes = set()
-    for cents in range(10, 38, 2):
+    for cents in range(least, 38, 8):
         model = ScriptedModel(noting_facts(runaway(size=size, thinking=200)))
         _, history = await run_with_events(model, Budget(usd=cents / 100))
         notes |= {event.summary[:12] for event in of_type(history, "compacted")}

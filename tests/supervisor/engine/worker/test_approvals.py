@@ -20,6 +20,7 @@ from support.rig import (
     run_with_events,
     supervising,
 )
+from support.sweeps import sweep
 
 pytestmark = pytest.mark.virtual_time
 
@@ -200,8 +201,9 @@ def test_a_decision_that_could_not_be_carried_out_is_refused(fields):
 
 
 @pytest.mark.slow
-async def test_a_decision_that_comes_just_as_the_run_parks_is_not_lost():
-    for delay in range(60):
+@pytest.mark.parametrize("first", sweep(range(4)))
+async def test_a_decision_that_comes_just_as_the_run_parks_is_not_lost(first):
+    for delay in range(first, 60, 4):
         send, sent = recorded("send", "irreversible")
         scripts = by_part(a=[call("send", text="hi"), "a"], b=[call("nap", seconds=10), "b"])
         model = ScriptedModel(scripts, plan=[part("a"), part("b")])
