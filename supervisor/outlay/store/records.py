@@ -85,6 +85,8 @@ class Records:
         statuses = sorted({status} if isinstance(status, str) else set(status or ()))
         if unknown := [each for each in statuses if each not in STANDINGS]:
             raise UsageError(f"A status is one of {', '.join(STANDINGS)}, not {unknown[0]!r:.80}.")
+        if limit < 0:
+            raise UsageError(f"limit must be 0 or more, not {limit}.")
         condition = "tenant = coalesce(:tenant, tenant) AND created < :before"
         if statuses:
             condition += f" AND {_STANDING} IN ({', '.join(map(repr, statuses))})"

@@ -71,6 +71,8 @@ async def test_runs_are_listed_and_searched(where):
         assert await found(search="Straße Athens") == await found(search="_") == []
         listed = await journal.runs(longest_task=3)
         assert [record.task for record in listed] == [task[:3] for task in reversed(tasks)]
+        with pytest.raises(UsageError, match="limit"):
+            await found(limit=-1)
         with pytest.raises(UsageError, match="More than one"):
             await journal.named("ab")
         for name in ("%", "ab0\0", "'"):
