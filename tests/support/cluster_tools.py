@@ -3,6 +3,7 @@
 import ctypes
 import os
 import time
+from pathlib import Path
 
 import anyio
 
@@ -40,9 +41,16 @@ def crash() -> str:
     os._exit(7)
 
 
-@tool(timeout=120)
-async def append(context: ToolContext, line: str, gate: str = "") -> str:
-    """Add a line to log.txt, once the file `gate` exists."""
+def wait_to_be_valid(call):
+    if call.valid_with:
+        Path(f"{call.valid_with}.awaited").touch()
+        while not Path(call.valid_with).exists():
+            time.sleep(0.02)
+
+
+@tool(timeout=120, validate=wait_to_be_valid)
+async def append(context: ToolContext, line: str, gate: str = "", valid_with: str = "") -> str:
+    """Add a line to log.txt, once the files `valid_with` and then `gate` exist."""
     with (context.workspace / "begun.txt").open("a") as begun:
         begun.write(f"{line} {os.getpid()}\n")
     while gate and not (context.workspace / gate).exists():

@@ -239,6 +239,24 @@ async def test_a_host_that_is_told_to_stop_finishes_its_call_and_hands_over(
     assert [result["data"] for result in model.requests[-1].results] == ["added x", "added y"]
 
 
+async def test_a_pause_that_meets_a_call_being_validated_keeps_no_host_waiting(server, tmp_path):
+    valid = tmp_path / "valid"
+    model = ScriptedModel([call("append", line="x", valid_with=str(valid)), "Done."])
+    with host_processes(1, server, tmp_path) as (first,):
+        async with supervising(model, server.url, tmp_path) as supervisor:
+            run = await supervisor.start("Write.")
+            await until(valid.with_suffix(".awaited").exists)
+            run.pause()
+            valid.touch()
+            first.terminate()
+            await until(lambda: first.poll() is not None, 20)
+            assert not begun(tmp_path)
+            run.unpause()
+            async with hosting(server.url, tmp_path):
+                assert (await run.result()).status == "completed"
+    assert [result["data"] for result in model.requests[-1].results] == ["added x"]
+
+
 async def test_a_resume_waits_until_the_dead_supervisors_change_is_fenced(server, tmp_path):
     still_running = []
 

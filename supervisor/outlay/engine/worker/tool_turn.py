@@ -31,7 +31,7 @@ from outlay.money.quote import Need
 from outlay.state.worker import OpenCall
 from outlay_protocol.budget import Amount
 from outlay_protocol.envelope import Envelope
-from outlay_protocol.messages import Call, Finished, Intent
+from outlay_protocol.messages import Call, Finished, Intent, Proceed
 from outlay_protocol.text import printable
 from outlay_workers.toolbox import Toolbox
 
@@ -112,10 +112,7 @@ class ToolTurn:
 
     async def _work_through_batches(self) -> Ruling:
         for batch in self._batches():
-            await self._controls.until_let_go()  # With nothing prepared, its host is free to leave.
-            intents = await self._prepare(batch)
-            await self._controls.until_let_go()
-            ruling = self._rule_on(intents)
+            ruling = self._rule_on(await self._prepare_once_let_go(batch))
             survived = await self._run(ruling)
             if not survived or ruling.needs_person or ruling.needs_budget or self.delegations:
                 return ruling
@@ -137,6 +134,15 @@ class ToolTurn:
     def _is_parallel(self, call: OpenCall) -> bool:
         tool = self._assignment.tools.get(call.tool)
         return not tool or (tool.effect == "read" and not (self._paying_singly and tool.max_usd))
+
+    async def _prepare_once_let_go(self, batch: list[OpenCall]) -> list[Intent]:
+        """Nothing stays prepared through a pause, to go stale or to keep a host from leaving."""
+        while True:
+            await self._controls.until_let_go()
+            intents = await self._prepare(batch)
+            if not self._controls.held_back:
+                return intents
+            await self._slot.proceed(Proceed([]))
 
     async def _prepare(self, batch: list[OpenCall]) -> list[Intent]:
         """Have each call validated and described, in the place where it would run."""
