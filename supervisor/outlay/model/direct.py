@@ -2,15 +2,13 @@
 
 import asyncio
 import json
-from contextlib import closing
 
 import aiohttp
 import httpx2
-from aiohttp.connector import Connection
 from yarl import URL
 
 from outlay.model.login import Login
-from outlay.model.poster import Poster
+from outlay.model.poster import Poster, drop
 from outlay.model.reader import ReplyReader
 from outlay.model.reply import Reply
 from outlay.model.routes import (
@@ -42,21 +40,25 @@ class Direct:
         connection = await poster.connect(min(CONNECT_TIMEOUT, silence))
         status, said = 0, b""
         try:
-            with closing(connection), Silence(silence) as quiet:
+            with Silence(silence) as quiet:
                 if not reply.may_leave():
                     raise aiohttp.ClientError("it was withheld, as the journal's lease had lapsed")
                 reply.billable = True
                 response, content = await poster.post(connection, body)
                 status, headers = response.code, response.headers
-                if status < 300:
+                if 200 <= status < 300:
                     reply.request_id = request_id(headers)
-                    await _read_in_gulps(content, connection, quiet, reply)
+                    # What has gathered in a TLS layer can be lost if the server hangs up.
+                    line = connection.transport if self._url.scheme == "http" else None
+                    await _read_in_gulps(content, line, quiet, reply)
                     connection.release()
                 else:
                     said = await content.read()
         except (aiohttp.ClientError, TimeoutError):
             if status < 300:  # If not, the status has said enough.
                 raise
+        finally:
+            drop(connection)  # After a refusal too, since the request may not have been read.
         if 300 <= status < 400 and "location" in headers:
             return False
         if status >= 300:
@@ -69,14 +71,14 @@ class Direct:
 
 
 async def _read_in_gulps(
-    content: aiohttp.StreamReader, connection: Connection, quiet: Silence, reply: Reply
+    content: aiohttp.StreamReader, line: asyncio.Transport | None, quiet: Silence, reply: Reply
 ) -> None:
-    """Waking for each delta of a long reply costs more than reading it, so they are let gather."""
+    """Waking for each delta costs more than reading it, so they are let gather on the `line`."""
     reader, reads = ReplyReader(reply), 0
     while not content.at_eof():
         quiet.hear()
         hurry(quiet.scope, reply)
-        if reads > _READS_AT_ONCE and not content.is_eof() and (line := connection.transport):
+        if line and reads > _READS_AT_ONCE and not content.is_eof():
             line.pause_reading()
             await asyncio.sleep(_GATHERING_SECONDS)
             line.resume_reading()

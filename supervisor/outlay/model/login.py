@@ -44,7 +44,7 @@ def plain_login() -> Login | None:
     key = os.environ.get(f"ANTHROPIC_{kind.upper()}", "")
     try:
         url = httpx2.URL(os.environ.get("ANTHROPIC_BASE_URL", _SERVER))
-    except httpx2.InvalidURL:
+    except (httpx2.InvalidURL, UnicodeError):
         return None
     if not (key and fits_a_header(key) and _is_plain(url)):
         return None

@@ -17,6 +17,7 @@ from yarl import URL
 
 from outlay.model.routes import MOST_CONNECTIONS
 
+_INTERIM = {100, *range(102, 200)}
 _IDLE_SECONDS = 5.0
 """A server may drop a connection that is idle for longer, just as a paid request goes down it."""
 
@@ -31,11 +32,15 @@ class Poster:
         self._make_head({})
 
     async def connect(self, within: float) -> Connection:
-        """Nothing is sent. Release it once a response is read to its end, or else close it."""
-        try:
-            return await self._pool.connect(self._request, [], _timeout(within))
-        except TimeoutError as error:
-            raise aiohttp.ConnectionTimeoutError(f"no connection in {within:g} s") from error
+        """Nothing is sent. It must be released, once a response is read to its end, or dropped."""
+        while True:
+            try:
+                connection = await self._pool.connect(self._request, [], _timeout(within))
+            except TimeoutError as error:
+                raise aiohttp.ConnectionTimeoutError(f"no connection in {within:g} s") from error
+            if not _has_said_more(connection):
+                return connection
+            drop(connection)
 
     async def post(
         self, connection: Connection, body: bytes
@@ -49,10 +54,12 @@ class Poster:
         line.write(b"%bContent-Length: %d\r\n\r\n%b" % (self._head, len(body), body))
         try:
             response, content = await responses.read()
-            while 100 <= response.code < 200:
+            while response.code in _INTERIM:
                 response, content = await responses.read()
         except HttpProcessingError as error:
-            raise aiohttp.ClientError(f"what came is not HTTP: {error.message}") from error
+            # Its own message quotes a piece of what came, in which a key might not be recognised.
+            kind = type(error.__cause__ or error).__name__
+            raise aiohttp.ClientError(f"the response can't be read ({kind})") from error
         if given := response.headers.getall("Set-Cookie", None):
             self._cookies.update_cookies_from_headers(given, self._url)
         return response, content
@@ -73,6 +80,18 @@ class Poster:
             if name.lower() not in ("content-length", "transfer-encoding"):
                 lines.append(f"{name}: {value}\r\n")
         self._head, self._cookies_in_head = "".join(lines).encode(errors="surrogateescape"), cookies
+
+
+def drop(connection: Connection) -> None:
+    """Unless it was released. A close would go on sending a request that nobody waits for."""
+    if connection.protocol is not None:
+        connection.protocol.abort()
+    connection.close()
+
+
+def _has_said_more(connection: Connection) -> bool:
+    """Whether a response came while it was idle, which would pass for the next request's."""
+    return connection.protocol is not None and len(connection.protocol) > 0
 
 
 @functools.lru_cache

@@ -42,7 +42,8 @@ def request_id(headers: Mapping[str, str]) -> str | None:
 
 
 def messages_url(base: httpx2.URL) -> str:
-    return str(base.copy_with(path=f"{base.path.rstrip('/')}/v1/messages"))
+    as_written = base.raw_path.decode().partition("?")[0]
+    return str(base.copy_with(path=f"{as_written.rstrip('/')}/v1/messages"))
 
 
 def is_web_address(url: httpx2.URL) -> bool:

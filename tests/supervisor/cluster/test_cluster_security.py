@@ -5,7 +5,6 @@ import json
 import os
 import traceback
 
-import anyio
 import nkeys
 import pytest
 
@@ -15,7 +14,7 @@ from outlay.cluster.connection import Connection
 from outlay.testing import ScriptedModel, call
 from outlay_workers.sandbox.environment import environment
 from support.cluster_rig import Server, hosting, supervising
-from support.programs import require
+from support.programs import certify
 
 pytestmark = pytest.mark.slow
 
@@ -91,15 +90,10 @@ def test_a_url_as_people_type_it():
 
 
 async def test_tls_with_a_client_certificate(tmp_path):
-    for name in ("server", "client"):
-        make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-        make += f" -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
-        make += f" -keyout {name}.key -out {name}.pem"
-        await anyio.run_process([require("openssl"), *make.split()], cwd=tmp_path)
+    (ca, _), (cert, key) = certify("server", tmp_path), certify("client", tmp_path)
     config = (
         "tls { cert_file: server.pem, key_file: server.key, ca_file: client.pem, verify: true }"
     )
-    ca, cert, key = (tmp_path / name for name in ("server.pem", "client.pem", "client.key"))
     with Server(tmp_path, config) as server:
         assert await works(Nats(server.url, ca=ca, cert=cert, key=key), tmp_path)
         assert "certificate verify failed" in await refusal(Nats(server.url, cert=cert, key=key))

@@ -5,6 +5,8 @@ import gzip
 import json
 import re
 import socket
+import ssl
+import struct
 from contextlib import AsyncExitStack, aclosing, closing, suppress
 from types import SimpleNamespace
 
@@ -14,6 +16,8 @@ import pytest
 from outlay.model.gateway import Gateway
 from outlay.model.redaction import Redactor
 from outlay.model.reply import Reply
+from support.programs import certify
+from support.rig import until
 
 BODY = json.dumps(
     {"type": "message", "content": [{"type": "text", "text": "Hi."}], "stop_reason": "end_turn"}
@@ -24,6 +28,10 @@ HANG_UP = None
 def response(*headers, status=200, body=BODY):
     lines = [f"HTTP/1.1 {status} X", f"Content-Length: {len(body)}", *headers, "\r\n"]
     return "\r\n".join(lines).encode() + body
+
+
+def idle_in(gateway):
+    return [each for idle in gateway._direct._poster._pool._conns.values() for each, _ in idle]
 
 
 @pytest.fixture
@@ -42,7 +50,7 @@ async def wire(gateway_to):
     """`send(*pieces)` makes a request, which the server answers with those."""
 
     async def attend(reader, writer):
-        seen.connections += 1
+        seen.connections, seen.writer = seen.connections + 1, writer
         with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 seen.heads.append(head := (await reader.readuntil(b"\r\n\r\n")).decode())
@@ -88,6 +96,7 @@ async def test_a_connection_is_used_again_only_if_it_is_fit(wire, pieces, connec
         [HANG_UP],
         [b"SSH-2.0-OpenSSH\r\n\r\n"],
         [response()[:-9], HANG_UP],
+        [b"HTTP/1.1 101 Switching Protocols\r\n\r\n"],
         [response("X-Long: " + "x" * 100_000)],
         [response("Content-Encoding: gzip")],
     ],
@@ -103,6 +112,18 @@ async def test_a_response_that_was_given_up_on_is_not_taken_for_the_next(wire, s
     late = await wire.send(response()[:sent], silence=0.01)
     assert "silent" in late.failure.message
     assert ((await wire.send(response())).complete, wire.connections) == (True, 2)
+
+
+@pytest.mark.parametrize("status", [200, 503])
+async def test_a_response_that_came_unasked_is_not_taken_for_the_next(wire, status):
+    await wire.send(response())
+    wire.writer.write(response(status=status, body=b"stray"))
+    await until(lambda: any(map(len, idle_in(wire.gateway))))
+    assert ((await wire.send(response())).complete, len(wire.heads)) == (True, 2)
+
+
+async def test_no_piece_of_an_unreadable_head_is_quoted(wire):
+    assert "secret" not in (await wire.send(response("X-Key: " + "secret" * 2_000))).error
 
 
 async def test_cookies_go_back_until_they_expire_and_stay_cookies(wire):
@@ -129,3 +150,48 @@ async def test_a_request_that_was_still_connecting_is_free(gateway_to, ends_by):
                 await gateway.send(b"{}", reply := Reply(), 60 if ends_by == "cancel" else 0.02)
     assert not reply.billable
     assert bool(reply.failure and reply.failure.unreachable) == (ends_by == "time-out")
+
+
+async def test_the_rest_of_a_request_that_was_given_up_on_is_not_sent(gateway_to):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        async with gateway_to(deaf.getsockname()[1]) as gateway:
+            reply = Reply(may_leave=lambda: sending.cancel() or True)
+            with anyio.CancelScope() as sending:
+                await gateway.send(bytes(2**25), reply, 60)
+            with deaf.accept()[0] as line, line.makefile("rb") as heard:
+                assert 0 < len(await anyio.to_thread.run_sync(heard.read)) < 2**25
+    assert reply.billable
+
+
+@pytest.mark.parametrize("way", ["http", "https", "untrusted"])
+async def test_a_long_reply_is_whole_though_the_server_then_hangs_up(
+    gateway_to, way, tmp_path, monkeypatch
+):
+    async def attend(reader, writer):
+        await reader.readuntil(b"{}")
+        writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        word = {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta"}}
+        events = [word | {"delta": word["delta"] | {"text": f"{n} "}} for n in range(100)]
+        for event in [*events, {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}]:
+            data = f"data: {json.dumps(event)}\n\n".encode()
+            writer.write(b"%x\r\n%b\r\n" % (len(data), data))
+            await asyncio.sleep(0)
+        if tls:
+            by_reset = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+            writer.get_extra_info("socket").setsockopt(*by_reset)
+        writer.transport.abort()  # With no last chunk.
+
+    tls, (certificate, key) = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), certify("model", tmp_path)
+    tls.load_cert_chain(certificate, key)
+    if way == "https":
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    tls, scheme = (None, "http") if way == "http" else (tls, "https")
+    async with (
+        await asyncio.start_server(attend, "127.0.0.1", ssl=tls) as server,
+        gateway_to(server.sockets[0].getsockname()[1], scheme) as gateway,
+    ):
+        await gateway.send(b"{}", reply := Reply(), 60)
+    if way == "untrusted":
+        assert (reply.billable, "certificate" in reply.error) == (False, True)
+    else:
+        assert (reply.error, len(reply.content[0]["text"].split())) == (None, 100)

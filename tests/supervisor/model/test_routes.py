@@ -42,18 +42,18 @@ def no_proxies(monkeypatch):
 def both_ways(monkeypatch):
     """Sends one request by the direct route, and one through the SDK."""
 
-    async def send(answer, login=""):
+    async def send(answer, login="", path="/base"):
         async def handle(request):
             headers = {name.lower(): value for name, value in request.headers.items()}
             assert len(headers) == len(request.headers), "a header came twice"
-            heard.append((request.path, headers, await request.read()))
+            heard.append((request.raw_path, headers, await request.read()))
             response = answer(request)
             return await response if inspect.isawaitable(response) else response
 
         app, heard, replies = web.Application(), [], [Reply(), Reply()]
-        app.router.add_post("/{path:.*}", handle)
+        app.router.add_post(r"/{path:[\s\S]*}", handle)
         async with Server(app) as server:
-            url = str(server.make_url("/base")).replace("//", f"//{login}")
+            url = f"http://{login}{server.host}:{server.port}{path}"
             monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
             async with default_client(on_asyncio=True) as given:
                 for client, reply in zip((None, given), replies, strict=True):
@@ -142,6 +142,7 @@ async def test_a_cancel_while_the_sdk_loads_after_a_redirect_costs_nothing(monke
     [
         ("ANTHROPIC_CUSTOM_HEADERS", "X-Team: a\rb", "ANTHROPIC_CUSTOM_HEADERS"),
         ("ANTHROPIC_CUSTOM_HEADERS", "X Team: blue", "ANTHROPIC_CUSTOM_HEADERS"),
+        ("ANTHROPIC_BASE_URL", "http://127.0.0.1:9/\udcff", "ANTHROPIC_BASE_URL"),
         ("SSL_CERT_FILE", "/no/such/file", "SSL_CERT_FILE"),
         ("https_proxy", "nonsense://127.0.0.1:9", "proxy"),
     ],
@@ -164,6 +165,12 @@ async def test_a_login_in_the_url_is_sent(both_ways):
     heard, replies = await both_ways(lambda request: web.json_response(MESSAGE), "me:secret@")
     assert [headers["authorization"] for _, headers, _ in heard] == ["Basic bWU6c2VjcmV0"] * 2
     assert [reply.failure for reply in replies] == [None, None]
+
+
+@pytest.mark.parametrize("path", ["/a%3Fb", "/a%2Fb%20c", "/a%0D%0Ab"])
+async def test_a_path_is_sent_as_it_was_written(both_ways, path):
+    heard, _ = await both_ways(lambda request: web.json_response(MESSAGE), path=f"{path}/")
+    assert [asked for asked, _, _ in heard] == [f"{path}/v1/messages"] * 2
 
 
 def compressed(request):
