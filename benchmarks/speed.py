@@ -11,7 +11,7 @@ from benchmarks.bench import NAMES, Bench, Measure
 from benchmarks.report import Target, print_table
 from benchmarks.trial import Job, Trial
 
-_CPU_PASSES, _CROWD_PASSES = 7, 3
+_PASSES = 7
 _COMMAND = "command"
 _LABELS = {"outlay": NAMES["outlay"], _COMMAND: "Outlay, through `outlay run`", **NAMES}
 
@@ -49,7 +49,7 @@ def cpu(bench: Bench) -> list[Target]:
 def _by_turns(bench: Bench, contenders: dict[str, Measure], trial: Trial) -> dict[str, list[float]]:
     """The milliseconds that a turn took in each pass."""
     found, steps = defaultdict[str, list[float]](list), trial.job.steps
-    for _ in range(1 if bench.quick else _CPU_PASSES):
+    for _ in range(1 if bench.quick else _PASSES):
         for name, measure in contenders.items():
             with bench.noting_failure(NAMES[name]):
                 seconds = median(each.cpu for each in measure(trial).outcome.rounds)
@@ -63,7 +63,7 @@ def _by_turns(bench: Bench, contenders: dict[str, Measure], trial: Trial) -> dic
 
 
 def crowd(bench: Bench) -> list[Target]:
-    runs, passes = (10, 1) if bench.quick else (200, _CROWD_PASSES)
+    runs, passes = (10, 1) if bench.quick else (200, _PASSES)
     trial = Trial(job=Job(steps=10), runs=runs, at_once=True, warm_up=True, latency=0.2)
     found = defaultdict[str, list[tuple[float, float, float]]](list)
     for _ in range(passes):
