@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -118,10 +119,11 @@ async def test_no_redirect_is_followed_and_silence_holds_nothing_up(receiver, mo
     monkeypatch.setattr("outlay.notifications.notifier._CLOSING_SECONDS", 0.05)
     receiver.statuses = [307, None]
     async with supervising(ScriptedModel(["Done."]), notify=receiver.url) as supervisor:
+        began = time.monotonic()
         for _ in range(3):
             assert (await supervisor.run("Do it.")).status == "completed"
         await until(lambda: len(receiver.posts) == 2)
-    assert len(receiver.verified()) == 2
+    assert (len(receiver.verified()), time.monotonic() - began < 5) == (2, True)
     assert "given up: HTTP 307" in caplog.text
     assert "left undelivered: 2" in caplog.text
 
