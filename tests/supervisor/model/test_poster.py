@@ -109,6 +109,7 @@ async def test_a_broken_response_is_paid_for_and_does_not_spoil_the_next(wire, p
 
 @pytest.mark.parametrize("sent", [0, -9])
 async def test_a_response_that_was_given_up_on_is_not_taken_for_the_next(wire, sent):
+    await wire.send(response())  # Or connecting would have to fit in the short silence too.
     late = await wire.send(response()[:sent], silence=0.01)
     assert "silent" in late.failure.message
     assert ((await wire.send(response())).complete, wire.connections) == (True, 2)
